@@ -1,0 +1,56 @@
+"""Gradients, fine-tuning and sequence operators for ONNX files, on stock onnxruntime."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from onnx_ops.autodiff import vjp as vjp
+    from onnx_ops.errors import GradientError as GradientError
+    from onnx_ops.errors import GraphError as GraphError
+    from onnx_ops.errors import InputError as InputError
+    from onnx_ops.errors import OnnxOpsError as OnnxOpsError
+    from onnx_ops.errors import ProviderError as ProviderError
+    from onnx_ops.graph.files import save as save
+    from onnx_ops.graph.precision import to_float32 as to_float32
+    from onnx_ops.ops.definition import operator as operator
+    from onnx_ops.ops.export import export_op as export_op
+    from onnx_ops.runtime import session as session
+    from onnx_ops.training.gradient import gradient as gradient
+    from onnx_ops.training.parameters import parameters as parameters
+    from onnx_ops.training.step import train_step as train_step
+    from onnx_ops.training.trainer import Trainer as Trainer
+    from onnx_ops.validation.validate import validate as validate
+
+# Names load on first use, so that `onnx-ops --help` need not import onnx or onnxruntime.
+_HOMES = {
+    "GradientError": "errors",
+    "GraphError": "errors",
+    "InputError": "errors",
+    "OnnxOpsError": "errors",
+    "ProviderError": "errors",
+    "Trainer": "training.trainer",
+    "export_op": "ops.export",
+    "gradient": "training.gradient",
+    "operator": "ops.definition",
+    "parameters": "training.parameters",
+    "save": "graph.files",
+    "session": "runtime",
+    "to_float32": "graph.precision",
+    "train_step": "training.step",
+    "validate": "validation.validate",
+    "vjp": "autodiff",
+}
+_SUBPACKAGES = ("autodiff", "graph", "ops")
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBPACKAGES:
+        return import_module(f"{__name__}.{name}")
+    if name in _HOMES:
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*_HOMES, *_SUBPACKAGES]

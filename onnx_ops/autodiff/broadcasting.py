@@ -1,0 +1,34 @@
+"""Undo broadcasts: statically where the shapes prove it, else at run time."""
+
+from onnx_ops.graph.builder import Tensor, op, vector
+from onnx_ops.graph.idioms import arange, assume_shape, full, reshape_like
+
+
+def unbroadcast(g: Tensor, like: Tensor) -> Tensor:
+    """Sum `g` over the axes along which `like` was broadcast to it."""
+    if like.facts.shape == ():
+        return g if g.facts.shape == () else g.sum()
+    if g.facts.shape is None or like.facts.shape is None:
+        return _without_ranks(g, like)
+    extra = g.rank - like.rank
+    certain, possible = list(range(extra)), []
+    for axis, size in enumerate(like.shape):
+        if size != g.shape[extra + axis]:
+            if size == 1:
+                certain.append(extra + axis)
+            elif not isinstance(size, int):
+                possible.append(axis)
+    if certain:
+        g = g.sum(certain, keepdims=True).squeeze(*range(extra))
+    if possible:
+        same = op.Equal(vector(*map(like.size, possible)), vector(*map(g.size, possible)))
+        g = op.ReduceSum(g, op.Compress(vector(*possible), ~same), noop_with_empty_axes=1)
+    return assume_shape(g, like.shape)
+
+
+def _without_ranks(g: Tensor, like: Tensor) -> Tensor:
+    have, want = op.Shape(g), op.Shape(like)
+    rank = op.Size(have)
+    padded = op.Concat(full([rank - op.Size(want)], 1, want.dtype), want, axis=0)
+    axes = op.Compress(arange(rank), ~op.Equal(have, padded))
+    return reshape_like(op.ReduceSum(g, axes, noop_with_empty_axes=1), like)

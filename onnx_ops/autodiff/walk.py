@@ -1,0 +1,176 @@
+"""Reverse mode: find the path, apply each node's rule, accumulate, and undo broadcasts."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import replace
+
+import numpy as np
+
+from onnx_ops.autodiff.broadcasting import unbroadcast
+from onnx_ops.autodiff.expansion import expansion
+from onnx_ops.autodiff.registry import QUANTISERS, RULES, ZERO_GRADIENT, Gradients
+from onnx_ops.autodiff.values import add, zeros
+from onnx_ops.errors import GradientError, OnnxOpsError
+from onnx_ops.graph.builder import Tensor, op
+from onnx_ops.graph.control import conflict
+from onnx_ops.graph.idioms import assume_shape
+from onnx_ops.graph.nodes import Node, ancestors, name_prefix, next_serial, setting
+
+Cotangents = Sequence[Tensor | None]
+
+_active: ContextVar[set[Tensor]] = ContextVar("active")
+
+
+def wanted(tensor: Tensor | None) -> bool:
+    """Inside a rule: whether the walk needs a gradient for this input."""
+    return tensor in _active.get()
+
+
+def backward(
+    seeds: Mapping[Tensor, Tensor], wrt: Sequence[Tensor], *, since: int = -1
+) -> list[Tensor | None]:
+    """The gradient for each of `wrt`, given the cotangents in `seeds`. `None` stands for zero.
+
+    Only nodes made after the serial number `since` are walked.
+    """
+    nodes = ancestors(seeds, lambda node: node.serial > since)
+    active = influenced(nodes, wrt)
+    totals = {tensor: g for tensor, g in seeds.items() if tensor in active}
+    reached = set(totals)
+    blockers: list[OnnxOpsError] = []
+    for node in reversed(nodes):
+        if reached.isdisjoint(node.outputs) or active.isdisjoint(node.sources):
+            continue
+        label = node.name or node.output.name or node.prefix + node.op_type
+        try:
+            _refuse_low_precision(node, active)
+            if any(x in reached and x not in totals for x in node.outputs):
+                # Behind a blocker the walk goes on, only to find the other ones.
+                totals |= {x: zeros(x) for x in node.outputs if x in reached and x.is_float}
+            with setting(_active, active), setting(name_prefix, f"{label}/grad/"):
+                for source, g in _node_gradients(node, [totals.get(x) for x in node.outputs]):
+                    totals[source] = add(totals[source], g) if source in totals else g
+                    reached.add(source)
+        except OnnxOpsError as error:
+            blockers += reversed(_attributed(error, node))
+            reached.update(active.intersection(node.sources))
+    if blockers:
+        unique = list({str(error): error for error in reversed(blockers)}.values())
+        count = "1 node blocks" if len(unique) == 1 else f"{len(unique)} nodes block"
+        raise GradientError(f"{count} the gradient:", blockers=unique)
+    return [totals.get(tensor) for tensor in wrt]
+
+
+def pullback(
+    function: Callable[..., Sequence[Tensor]],
+    inputs: Sequence[Tensor | None],
+    cotangents: Cotangents,
+    wrt: Sequence[bool] | None = None,
+) -> list[Tensor | None]:
+    """Make `function(*inputs)` afresh, and return its partial derivatives for `cotangents`.
+
+    `wrt` picks the inputs; inside a rule it defaults to the wanted ones.
+    """
+    picked = [wanted(x) for x in inputs] if wrt is None else wrt
+    aliases = [None if x is None else op.Identity(x) for x in inputs]
+    since = next_serial()
+    seeds: dict[Tensor, Tensor] = {}
+    for output, g in zip(function(*aliases), cotangents, strict=False):
+        if g is not None:
+            g = _shaped_like(g, output)
+            seeds[output] = add(seeds[output], g) if output in seeds else g
+    chosen = [x for x, pick in zip(aliases, picked, strict=True) if x is not None and pick]
+    found = dict(zip(chosen, backward(seeds, chosen, since=since), strict=True))
+    return [None if x is None else found.get(x) for x in aliases]
+
+
+def influenced(nodes: Iterable[Node], wrt: Iterable[Tensor]) -> set[Tensor]:
+    """`wrt`, and each tensor whose value varies smoothly with one of them."""
+    active = set(wrt)
+    for node in nodes:
+        sources = active.intersection(node.sources)
+        if not sources or (node.domain, node.op_type) in ZERO_GRADIENT:
+            continue
+        quantised = node.op_type in QUANTISERS or any(_is_integer(x) for x in sources)
+        active.update(
+            x
+            for x in node.outputs
+            if x.is_float or x.facts.dtype is None or (quantised and _is_integer(x))
+        )
+    return active
+
+
+def _is_integer(tensor: Tensor) -> bool:
+    return tensor.facts.dtype is not None and not tensor.is_float and tensor.dtype != np.bool_
+
+
+def _refuse_low_precision(node: Node, active: set[Tensor]) -> None:
+    if node.op_type in QUANTISERS:
+        raise GradientError(
+            "quantised values have no gradient",
+            remedy="Use the float32 model that this one was made from",
+        )
+    if node.op_type not in ("Cast", "CastLike", "Identity"):
+        for tensor in active.intersection(node.outputs):
+            if tensor.is_float and tensor.dtype.itemsize < 4:
+                raise GradientError(
+                    f"it computes in {tensor.dtype}, where gradients underflow",
+                    remedy="Convert the model first, with `onnx-ops to-float32`",
+                )
+
+
+def _node_gradients(node: Node, cotangents: Cotangents) -> list[tuple[Tensor, Tensor]]:
+    """Pairs of a wanted source of `node` and what the node adds to its gradient."""
+    sources = [*node.inputs, *node.captures]
+    if all(g is None for g in cotangents) or any(
+        wanted(x) and _is_integer(x) for x in node.operands
+    ):
+        return _behind_quantiser(node)
+    result: Gradients
+    if (rule := RULES.get((node.domain, node.op_type))) is not None:
+        if not rule.all_outputs and any(g is not None for g in cotangents[1:]):
+            raise GradientError("only its first output has a gradient")
+        result = rule.function(node, list(cotangents) if rule.all_outputs else cotangents[0])
+    elif (expand := expansion(node)) is not None:
+        if node.is_random:
+            raise GradientError("it draws random numbers, which the backward pass cannot repeat")
+        result = pullback(lambda *x: expand(replace(node, inputs=list(x))), node.inputs, cotangents)
+    else:
+        raise GradientError(
+            "it has no gradient rule",
+            remedy="Register one with onnx_ops.autodiff.vjp, or leave what feeds it out of `wrt`",
+        )
+    gradients = list(result) if isinstance(result, Sequence) else [result]
+    pairs = []
+    for index, source in enumerate(sources):
+        if source is not None and wanted(source):
+            if index >= len(gradients):
+                raise GradientError(f"its input {index} ({source}) has no gradient")
+            if (g := gradients[index]) is not None:
+                g = unbroadcast(g, source) if rule is not None and rule.broadcasts else g
+                pairs.append((source, _shaped_like(g, source)))
+    return pairs
+
+
+def _behind_quantiser(node: Node) -> list[tuple[Tensor, Tensor]]:
+    """Stand-ins that carry the walk back to the quantiser, which is refused."""
+    return [(source, source) for source in node.sources if wanted(source)]
+
+
+def _shaped_like(g: Tensor, tensor: Tensor) -> Tensor:
+    if not isinstance(g, Tensor):
+        raise GradientError(f"its rule returned {g!r}, not a tensor")
+    types = (g.facts.dtype, tensor.facts.dtype)
+    typed = all(dtype is not None for dtype in types)
+    if (typed and types[0] != types[1]) or conflict(g.facts.shape, tensor.facts.shape):
+        raise GradientError(f"its rule returned {g} as the gradient of {tensor}")
+    return g if g.facts.shape == tensor.facts.shape else assume_shape(g, tensor.facts.shape)
+
+
+def _attributed(error: OnnxOpsError, node: Node) -> list[OnnxOpsError]:
+    """`error` as blockers that name `node`, and the node inside it where there is one."""
+    inner = error.blockers if isinstance(error, GradientError) and error.blockers else [error]
+    return [
+        GradientError(e.cause, node=f"{e.node} in {node}" if e.node else str(node), remedy=e.remedy)
+        for e in inner
+    ]

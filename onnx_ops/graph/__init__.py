@@ -1,0 +1,38 @@
+"""Build ONNX graphs with Python arithmetic. docs/composing.md is the guide."""
+
+from onnx_ops.graph.builder import Size, Tensor, as_tensor, constant, input, op, vector, weight
+from onnx_ops.graph.control import call, cond, loop, scan, while_loop
+from onnx_ops.graph.files import ModelLike, atomic_write, load, save
+from onnx_ops.graph.idioms import arange, fails_if, full, guarded, reshape_like, zeros_like
+from onnx_ops.graph.importer import include
+from onnx_ops.graph.nodes import Node
+from onnx_ops.graph.serialize import build
+
+__all__ = [
+    "ModelLike",
+    "Node",
+    "Size",
+    "Tensor",
+    "arange",
+    "as_tensor",
+    "atomic_write",
+    "build",
+    "call",
+    "cond",
+    "constant",
+    "fails_if",
+    "full",
+    "guarded",
+    "include",
+    "input",
+    "load",
+    "loop",
+    "op",
+    "reshape_like",
+    "save",
+    "scan",
+    "vector",
+    "weight",
+    "while_loop",
+    "zeros_like",
+]
