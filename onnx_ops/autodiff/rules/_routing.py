@@ -1,0 +1,60 @@
+"""Send cotangents back to where an operator took its elements from."""
+
+from collections.abc import Callable, Mapping
+
+from onnx_ops.graph import Size, Tensor, arange, full, op, reshape_like, vector, zeros_like
+from onnx_ops.graph.idioms import count_of
+
+
+def positions_like(x: Tensor) -> Tensor:
+    """Each element's position in the flattened `x`."""
+    return reshape_like(arange(op.Size(x)), x)
+
+
+def flat(x: Tensor) -> Tensor:
+    return x.reshape(op.Size(x))
+
+
+def add_at(like: Tensor, positions: Tensor, values: Tensor) -> Tensor:
+    """Zeros shaped as `like`, with `values` added at flat `positions`, which may repeat."""
+    empty = full([op.Size(like)], 0, values.dtype)
+    total = op.ScatterElements(empty, flat(positions), flat(values), reduction="add")
+    return reshape_like(total, like)
+
+
+def route_back(move: Callable[[Tensor], Tensor], x: Tensor, g: Tensor) -> Tensor:
+    """The gradient of any `move(x)` that only copies elements, found by moving their positions."""
+    return add_at(x, move(positions_like(x)), g)
+
+
+def add_along(base: Tensor, axis: int, indices: Tensor, slices: Tensor) -> Tensor:
+    """`base`, with each of `slices` along `axis` added at its entry in the 1-D `indices`.
+
+    ScatterND would be shorter, but onnxruntime's loses updates when indices repeat.
+    """
+    axis %= base.rank
+    spread = indices.unsqueeze(*(other for other in range(base.rank) if other != axis))
+    everywhere = op.Expand(spread, op.Shape(slices))
+    return op.ScatterElements(base, everywhere, slices, axis=axis, reduction="add")
+
+
+def ungather(g: Tensor, x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    """The gradient of `Gather(x, indices, axis)`."""
+    count = count_of(indices.sizes())
+    slices = g.reshape(*with_size(x, axis, count))
+    return add_along(zeros_like(x), axis, indices.reshape(count), slices)
+
+
+def pad_axes(x: Tensor, margins: Mapping[int, tuple[Size, Size]]) -> Tensor:
+    """`x` with zeros before and after the given axes, which are not negative."""
+    if all(margin == (0, 0) for margin in margins.values()):
+        return x
+    before, after = zip(*(margins.get(axis, (0, 0)) for axis in range(x.rank)), strict=True)
+    return op.Pad(x, vector(*before, *after))
+
+
+def with_size(x: Tensor, axis: int, size: Size) -> list[Size]:
+    """The sizes of `x`, with one replaced."""
+    sizes = x.sizes()
+    sizes[axis] = size
+    return sizes
