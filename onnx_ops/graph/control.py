@@ -65,7 +65,7 @@ def _check_states(states: Sequence[Tensor], results: Sequence[Tensor]) -> None:
         _require_same_type(state.facts, result.facts, "the body changes the type of a state")
 
 
-def _stacked(facts: Facts, length: int | Symbol, axis: int = 0) -> Facts:
+def stacked_facts(facts: Facts, length: int | Symbol, axis: int = 0) -> Facts:
     if facts.shape is None:
         return Facts(facts.dtype)
     axis %= len(facts.shape) + 1
@@ -111,7 +111,7 @@ def scan(
         if per_step:
             attrs["scan_output_directions"] = [1] * len(per_step)
     axes = attrs.get("scan_output_axes") or [0] * len(per_step)
-    stacks = [_stacked(x.facts, length, axis) for x, axis in zip(per_step, axes, strict=True)]
+    stacks = [stacked_facts(x.facts, length, axis) for x, axis in zip(per_step, axes, strict=True)]
     node = Node("Scan", [*states, *sequences], attrs)
     return list(attach(node, [*map(_varying, states), *stacks]))
 
@@ -166,10 +166,13 @@ def while_loop(
         return replace(facts, shape=tuple(dims))
 
     trips = Symbol()
-    finals = [afterwards(facts, lambda dim: dim not in loose) for facts in carried]
+    finals = [
+        afterwards(facts, lambda dim: dim not in loose) if facts.container is None else last.facts
+        for facts, last in zip(carried, body.outputs[1:], strict=False)
+    ]
     # After zero trips, onnxruntime makes every dynamic size of a stacked output 0.
     stacks = [
-        _stacked(afterwards(x.facts, lambda _: False), trips)
+        stacked_facts(afterwards(x.facts, lambda _: False), trips)
         for x in body.outputs[1 + len(states) :]
     ]
     node = Node("Loop", [limit, condition, *states], {"body": body})

@@ -25,7 +25,7 @@ class Facts:
 
     `known` holds a small value. For integers and booleans it is an array of objects, each a
     number, a `Symbol` or `None`. `container` is the full type of a sequence, optional or map;
-    `dtype` and `shape` then describe its elements.
+    `dtype` is then that of its elements.
     """
 
     dtype: DType | None = None

@@ -32,6 +32,8 @@ def infer(
     if any(x is not None and x.dtype is None and x.container is None for x in inputs):
         return [Facts(_fixed_type(schema))] * n
     outputs = _onnx_inference(schema, opset, attrs, inputs, n)
+    if outputs[0].container is not None and not schema.domain:
+        return [_with_element_rank(outputs[0], schema.name, inputs)]
     if schema.domain or not inputs or inputs[0] is None or inputs[0].container is not None:
         return outputs
     first = outputs[0]
@@ -44,6 +46,17 @@ def infer(
     if n == 1:
         first = replace(first, known=known_value(schema.name, attrs, inputs, first))
     return [first, *outputs[1:]]
+
+
+def _with_element_rank(output: Facts, op_type: str, inputs: Sequence[Facts | None]) -> Facts:
+    """A sequence keeps only its elements' rank, since a loop may add ones of other sizes."""
+    assert output.container is not None
+    if not output.container.HasField("sequence_type"):
+        return output
+    element = inputs[1] if op_type == "SequenceInsert" else None
+    element = element or facts_of_type(output.container.sequence_type.elem_type)
+    element = Facts(output.dtype, element.shape and sizes.unknown(len(element.shape)))
+    return replace(output, container=onnx.helper.make_sequence_type_proto(element.type_proto()))
 
 
 def _fixed_type(schema: OpSchema) -> Any:

@@ -41,7 +41,8 @@ def first_opset(op_type: str) -> int:
 
 @cache
 def attribute_types(schema: OpSchema) -> dict[str, ir.AttributeType]:
-    return {name: ir.AttributeType(spec.type.value) for name, spec in schema.attributes.items()}
+    specs: dict[str, Any] = schema.attributes
+    return {name: ir.AttributeType(int(spec.type)) for name, spec in specs.items()}
 
 
 @cache

@@ -1,0 +1,79 @@
+"""Pools, over windows and over whole images."""
+
+from onnx_ops.autodiff.registry import lowering, vjp
+from onnx_ops.autodiff.windows import Window, convolve, crop, pad, spread
+from onnx_ops.graph import Node, Tensor, full, op, reshape_like
+from onnx_ops.graph.builder import all_outputs
+from onnx_ops.graph.idioms import as_float, count_of
+
+
+@vjp("MaxPool")
+def max_pool(node: Node, g: Tensor) -> Tensor:
+    x = node.input
+    if node.attr("storage_order"):
+        winners = op.MaxPool.all(x, outputs=2, **node.attrs | {"storage_order": 0})[1]
+    else:
+        winners = all_outputs(node, 2)[1]
+    zeros = full([op.Size(x)], 0, x.dtype)
+    flat = op.ScatterElements(zeros, winners.reshape(-1), g.reshape(-1), reduction="add")
+    return reshape_like(flat, x)
+
+
+@vjp("AveragePool")
+def average_pool(node: Node, g: Tensor) -> Tensor:
+    x, window = node.input, Window.of(node)
+    if window.pads == [0] * 2 * window.rank and not node.attr("ceil_mode"):
+        return _to_members(g / as_float(count_of(window.kernel), g), x, window)
+    # Averaging ones shows which divisor onnxruntime uses at each border.
+    ones = full([1, 1, *x.sizes()[2:]], 1, x.dtype)
+    generous = window.with_padding(window.before, [s + 2 * t for s, t in _axes(window)])
+    sums = convolve(ones, full([1, 1, *window.kernel], 1, x.dtype), generous)
+    members = op.Max(crop(sums, [0] * window.rank, g.sizes()[2:]), 1)
+    return _to_members(g * (op.AveragePool(ones, **node.attrs) / members), x, window)
+
+
+def _axes(window: Window) -> list[tuple[Tensor | int, int]]:
+    return list(zip(window.spans, window.strides, strict=True))
+
+
+def _to_members(g: Tensor, x: Tensor, window: Window) -> Tensor:
+    """Give each element of `x` the sum of `g` over the windows that hold it."""
+    batch, channels, *counts = g.sizes()
+    sizes = x.sizes()[2:]
+    if window.kernel == window.strides and max(window.dilations) == 1:
+        blocks = g.unsqueeze(*range(3, 2 + 2 * window.rank, 2))
+        repeats = [1, 1, *(n for stride in window.strides for n in (1, stride))]
+        covered = [count * stride for count, stride in zip(counts, window.strides, strict=True)]
+        tiled = op.Expand(blocks, repeats).reshape(batch, channels, *covered)
+        rest = [n + b - c for n, b, c in zip(sizes, window.before, covered, strict=True)]
+        return pad(tiled, [-size for size in window.before], rest)
+    images = g.reshape(batch * channels, 1, *counts)
+    return reshape_like(spread(images, full([1, 1, *window.kernel], 1, g.dtype), window, sizes), x)
+
+
+@vjp("LpPool")
+def lp_pool(node: Node, g: Tensor) -> Tensor:
+    x, p = node.input, node.attr("p")
+    shares = _to_members(_over_norm(g, node.output, p), x, Window.of(node))
+    return shares * op.Sign(x) * abs(x) ** (p - 1)
+
+
+@vjp("GlobalLpPool")
+def global_lp_pool(node: Node, g: Tensor) -> Tensor:
+    x, p = node.input, node.attr("p")
+    return _over_norm(g, node.output, p) * op.Sign(x) * abs(x) ** (p - 1)
+
+
+def _over_norm(g: Tensor, norm: Tensor, p: int) -> Tensor:
+    return g / op.Where(norm > 0, norm, 1) ** (p - 1)
+
+
+@vjp("GlobalAveragePool")
+def global_average_pool(node: Node, g: Tensor) -> Tensor:
+    x = node.input
+    return op.Expand(g / as_float(count_of(x.sizes()[2:]), g), op.Shape(x))
+
+
+@lowering("GlobalMaxPool")
+def global_max_pool(node: Node) -> Tensor:
+    return node.input.max(range(2, node.input.rank), keepdims=True)

@@ -1,0 +1,15 @@
+"""Softmax and its logarithm."""
+
+from onnx_ops.autodiff.registry import vjp
+from onnx_ops.graph import Node, Tensor, op
+
+
+@vjp("Softmax")
+def softmax(node: Node, g: Tensor) -> Tensor:
+    y = node.output
+    return y * (g - (g * y).sum(node.attr("axis"), keepdims=True))
+
+
+@vjp("LogSoftmax")
+def log_softmax(node: Node, g: Tensor) -> Tensor:
+    return g - op.Exp(node.output) * g.sum(node.attr("axis"), keepdims=True)

@@ -1,0 +1,116 @@
+"""The geometry that convolutions and pools share, and the transpose of a sliding window."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from onnx_ops.graph import Node, Size, Tensor, op, vector
+
+
+def at_least_zero(size: Size) -> Size:
+    return max(size, 0) if isinstance(size, int) else op.Max(size, 0)
+
+
+def static(sizes: Sequence[Size]) -> list[int] | None:
+    known = [size for size in sizes if isinstance(size, int)]
+    return known if len(known) == len(sizes) else None
+
+
+@dataclass(frozen=True)
+class Window:
+    """Along each spatial axis, window `o` reads `o * stride + tap * dilation - before`."""
+
+    kernel: list[Size]
+    strides: list[int]
+    dilations: list[int]
+    before: list[Size]
+    after: list[Size]
+    groups: int = 1
+
+    @staticmethod
+    def declared(node: Node, weight: Tensor | None = None) -> Window:
+        """The window by the node's attributes, before any automatic padding."""
+        kernel = node.attr("kernel_shape") or (weight.sizes()[2:] if weight is not None else [])
+        rank = len(kernel)
+        explicit = node.attr("auto_pad") == "NOTSET" and node.attr("pads")
+        pads = explicit or [0] * 2 * rank
+        strides, dilations = (node.attr(name) or [1] * rank for name in ("strides", "dilations"))
+        return Window(kernel, strides, dilations, pads[:rank], pads[rank:], node.attr("group", 1))
+
+    @staticmethod
+    def of(node: Node, weight: Tensor | None = None) -> Window:
+        """The window of a Conv or a pool."""
+        window, mode = Window.declared(node, weight), node.attr("auto_pad")
+        if not mode.startswith("SAME"):
+            return window
+        totals = []
+        for axis, (span, stride) in enumerate(zip(window.spans, window.strides, strict=True)):
+            last = 0 if stride == 1 else (node.input.size(2 + axis) - 1) % stride
+            totals.append(at_least_zero(span - 1 - last))
+        return window.with_total_padding(totals, more_after=mode == "SAME_UPPER")
+
+    def with_total_padding(self, totals: Sequence[Size], more_after: bool) -> Window:
+        less = [total // 2 for total in totals]
+        more = [total - half for total, half in zip(totals, less, strict=True)]
+        return self.with_padding(*((less, more) if more_after else (more, less)))
+
+    def with_padding(self, before: list[Size], after: list[Size]) -> Window:
+        return Window(self.kernel, self.strides, self.dilations, before, after, self.groups)
+
+    @property
+    def rank(self) -> int:
+        return len(self.kernel)
+
+    @property
+    def spans(self) -> list[Size]:
+        return [(k - 1) * d + 1 for k, d in zip(self.kernel, self.dilations, strict=True)]
+
+    @property
+    def pads(self) -> list[int] | None:
+        """ONNX's attribute, if the padding is static."""
+        return static([*self.before, *self.after])
+
+
+def pad(x: Tensor, before: Sequence[Size], after: Sequence[Size], first_axis: int = 2) -> Tensor:
+    """Add zeros around consecutive axes."""
+    if all(size == 0 for size in (*before, *after)):
+        return x
+    lead, trail = [0] * first_axis, [0] * (x.rank - first_axis - len(before))
+    return op.Pad(x, vector(*lead, *before, *trail, *lead, *after, *trail))
+
+
+def crop(x: Tensor, starts: Sequence[Size], sizes: Sequence[Size]) -> Tensor:
+    """Cut `sizes` elements out of the spatial axes."""
+    if all(start == 0 for start in starts) and list(x.shape[2:]) == list(sizes):
+        return x
+    cuts = (slice(start, start + size) for start, size in zip(starts, sizes, strict=True))
+    return x[:, :, *cuts]
+
+
+def convolve(x: Tensor, weight: Tensor, window: Window) -> Tensor:
+    if window.pads is None or min(window.pads) < 0:
+        x = pad(x, window.before, window.after)
+        window = window.with_padding([0] * window.rank, [0] * window.rank)
+    return op.Conv(
+        x,
+        weight,
+        pads=window.pads,
+        strides=window.strides,
+        dilations=window.dilations,
+        group=window.groups,
+    )
+
+
+def spread(g: Tensor, weight: Tensor, window: Window, sizes: Sequence[Size]) -> Tensor:
+    """The transpose of `convolve`, onto an input with these spatial `sizes`."""
+    # The rows after the last window were never read; the output padding gives them zeros.
+    whole = op.ConvTranspose(
+        g,
+        weight,
+        strides=window.strides,
+        dilations=window.dilations,
+        group=window.groups,
+        output_padding=[stride - 1 for stride in window.strides],
+    )
+    return crop(whole, window.before, sizes)

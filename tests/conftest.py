@@ -1,0 +1,27 @@
+import pytest
+
+from tests import corpus
+
+
+def pytest_addoption(parser):
+    parser.addoption("--provider", choices=["cpu", "cuda"], default="cpu")
+    parser.addoption("--full-corpus", action="store_true", help="also test the large real models")
+
+
+@pytest.fixture(scope="session")
+def provider(request):
+    return request.config.getoption("--provider")
+
+
+@pytest.fixture(scope="session")
+def corpus_model(request):
+    """A function from a real model's name to its file. Its `case.npz` lies beside it."""
+
+    def path_of(name):
+        if name in corpus.LARGE and not request.config.getoption("--full-corpus"):
+            pytest.skip("a large model: run `make test-corpus`")
+        if not corpus.model_path(name).exists():
+            pytest.skip("the real models are not built: run `make corpus`")
+        return corpus.model_path(name)
+
+    return path_of
