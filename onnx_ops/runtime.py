@@ -1,21 +1,111 @@
 """onnxruntime sessions, on the provider that was asked for."""
 
 import os
+import re
+import tempfile
+from pathlib import Path
 
+import onnx_ir as ir
 import onnxruntime as ort
 
-from onnx_ops.graph.files import ModelLike, to_proto
+from onnx_ops.errors import GraphError, InputError, ProviderError, suggest
+from onnx_ops.graph.files import ModelLike, describe, load, save, to_proto, weight_bytes
+
+# Each key is also the provider's device name, as `OrtValue` and `IOBinding` take it.
+PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
+
+# Larger models reach onnxruntime through a file: bytes would be held several times over.
+_MAX_BYTES_IN_MEMORY = 2**24
+_FATAL_ONLY = 4
 
 
 def session(
     model: ModelLike, provider: str = "cpu", threads: int | None = None
 ) -> ort.InferenceSession:
+    """A session on `provider`, "cpu" or "cuda". It never falls back to another one in silence."""
+    return open_session(model, provider, session_options(threads))
+
+
+def session_options(threads: int | None = None) -> ort.SessionOptions:
+    """Options under which a gradient graph frees its activations early."""
+    if threads is not None and (not isinstance(threads, int) or threads < 1):
+        raise InputError(f"`threads` must be a positive integer, not {threads!r}")
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads or 0
     options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
-    source = (
-        os.fspath(model)
-        if isinstance(model, str | os.PathLike)
-        else to_proto(model).SerializeToString()
+    options.log_severity_level = _FATAL_ONLY  # errors arrive as exceptions
+    return options
+
+
+def device(provider: str) -> str:
+    """The device name of a provider that this onnxruntime has."""
+    name = str(provider).lower()
+    name = next((key for key, full in PROVIDERS.items() if full.lower() == name), name)
+    if name not in PROVIDERS:
+        remedy = suggest(name, PROVIDERS) or 'Use "cpu" or "cuda"'
+        raise InputError(f"there is no provider {provider!r}", remedy=remedy)
+    if PROVIDERS[name] not in ort.get_available_providers():
+        raise ProviderError(
+            f"CUDA is not available: this onnxruntime {ort.__version__} was built without it",
+            remedy="Uninstall onnxruntime, then install onnxruntime-gpu",
+        )
+    return name
+
+
+def open_session(
+    model: ModelLike, provider: str, options: ort.SessionOptions
+) -> ort.InferenceSession:
+    """As `session`, with the caller's options."""
+    device(provider)
+    loaded, scratch = load(model), None
+    source: str | bytes
+    if isinstance(model, str | os.PathLike):
+        source = os.fspath(model)
+    elif weight_bytes(loaded) <= _MAX_BYTES_IN_MEMORY:
+        source = to_proto(loaded).SerializeToString()
+    else:
+        scratch = tempfile.TemporaryDirectory(prefix="onnx_ops-", ignore_cleanup_errors=True)
+        source = str(Path(scratch.name, "model.onnx"))
+        save(loaded, source, external_data=True)
+    _register_python_ops(loaded, options)
+    del loaded
+    try:
+        return start(source, provider, options)
+    except GraphError as error:
+        raise GraphError(error.cause, node=describe(model)) from None
+    finally:
+        if scratch is not None:
+            scratch.cleanup()
+
+
+def start(source: str | bytes, provider: str, options: ort.SessionOptions) -> ort.InferenceSession:
+    """Hand a file or its bytes to onnxruntime as they are."""
+    wanted = PROVIDERS[device(provider)]
+    providers = list(dict.fromkeys([wanted, PROVIDERS["cpu"]]))
+    try:
+        started = ort.InferenceSession(source, options, providers=providers, enable_fallback=0)
+    except Exception as error:  # onnxruntime's exceptions have no narrower base class
+        if wanted != PROVIDERS["cpu"] and re.search("CUDA|CUDNN|CUBLAS", str(error)):
+            raise ProviderError(f"CUDA did not start: {explain(error)}") from None
+        raise GraphError(f"onnxruntime cannot load it: {explain(error)}") from None
+    started.disable_fallback()
+    if wanted not in started.get_providers():
+        raise ProviderError(
+            "CUDA is not active: onnxruntime has the provider, but could not load it",
+            remedy="Check that `nvidia-smi` lists a GPU, and that the CUDA and cuDNN libraries "
+            f"for onnxruntime-gpu {ort.__version__} are on the library path",
+        )
+    return started
+
+
+def explain(error: Exception) -> str:
+    """onnxruntime's message, without its status code and its C++ source positions."""
+    text = re.sub(
+        r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:", "", str(error)
     )
-    return ort.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+    text = re.sub(r"\S+\.(cc|h|cpp):\d+ (.*?\)( const)?( \[with .*?\])? )?", "", text)
+    return " ".join(text.split()).rstrip(".")
+
+
+def _register_python_ops(model: ir.Model, options: ort.SessionOptions) -> None:
+    pass

@@ -17,6 +17,11 @@ ModelLike = str | os.PathLike[str] | onnx.ModelProto | ir.Model
 MAX_EMBEDDED_BYTES = 2**31 - 2**27
 
 
+def describe(model: ModelLike) -> str:
+    """What a message calls the model."""
+    return os.fspath(model) if isinstance(model, str | os.PathLike) else "the model"
+
+
 def load(model: ModelLike) -> ir.Model:
     """A private, topologically sorted copy. External data is read only when it is used."""
     if isinstance(model, ir.Model):
@@ -56,12 +61,15 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[Path]:
         raise InputError(f"cannot write {target}: {error.strerror or error}") from error
 
 
-def save(model: onnx.ModelProto | ir.Model, path: str | os.PathLike[str]) -> None:
+def save(
+    model: onnx.ModelProto | ir.Model, path: str | os.PathLike[str], *, external_data: bool = False
+) -> None:
     """Write a model atomically. Weights past protobuf's limit go to `<path>.data`."""
     as_ir = ir.from_proto(model) if isinstance(model, onnx.ModelProto) else model
     with atomic_write(path) as scratch:
-        if weight_bytes(as_ir) > MAX_EMBEDDED_BYTES:
-            ir.save(as_ir, scratch, format="protobuf", external_data=f"{scratch.name}.data")
+        if external_data or weight_bytes(as_ir) > MAX_EMBEDDED_BYTES:
+            data = f"{scratch.name}.data"
+            ir.save(as_ir, scratch, "protobuf", external_data=data, size_threshold_bytes=1024)
         else:
             scratch.write_bytes(to_proto(model).SerializeToString())
 

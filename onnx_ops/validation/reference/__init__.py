@@ -1,0 +1,16 @@
+"""Models evaluated in float64 NumPy, from the file alone: the oracle for outputs and gradients."""
+
+from onnx_ops.validation.reference import control, dense, fused, indexing, recurrent, windows
+from onnx_ops.validation.reference.evaluator import Evaluator
+from onnx_ops.validation.reference.steps import NoReference
+
+__all__ = [
+    "Evaluator",
+    "NoReference",
+    "control",
+    "dense",
+    "fused",
+    "indexing",
+    "recurrent",
+    "windows",
+]

@@ -1,0 +1,91 @@
+"""Evaluate a model in float64, whole or only behind the tensors that were moved."""
+
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_ops.errors import InputError, suggest
+from onnx_ops.graph.files import ModelLike, load
+from onnx_ops.validation.reference.kernels import widen
+from onnx_ops.validation.reference.steps import Body, Context, Frame, Step, Values
+
+
+class Evaluator:
+    """`Evaluator(model).run(feeds)` gives the outputs by name, with floats in float64.
+
+    `shifts` adds an array to any named tensor: an input, a weight or an intermediate one.
+    """
+
+    def __init__(self, model: ModelLike, *, time_limit: float = float("inf")) -> None:
+        self.model, self.time_limit = load(model), time_limit
+        self._context = Context(self.model)
+        opsets = {"" if k == "ai.onnx" else k: v for k, v in self.model.opset_imports.items()}
+        self._main = Body(self.model.graph, Frame(self._context, opsets))
+        self.steps = self._main.steps
+        self._named = {
+            str(value.name): value
+            for graph in reversed(list(self.model.graphs()))
+            for value in (
+                *graph.inputs,
+                *graph.initializers.values(),
+                *(output for node in graph for output in node.outputs),
+            )
+        }
+
+    def value(self, name: str) -> ir.Value:
+        if name not in self._named:
+            raise InputError(f"there is no tensor {name!r}", remedy=suggest(name, self._named))
+        return self._named[name]
+
+    def run(
+        self,
+        feeds: Mapping[str, Any],
+        outputs: Sequence[str] | None = None,
+        shifts: Mapping[str, Any] | None = None,
+    ) -> dict[str, Any]:
+        """Only the nodes that `outputs` need are evaluated."""
+        wanted = list(self.model.graph.outputs if outputs is None else map(self.value, outputs))
+        moved = {self.value(name): shift for name, shift in (shifts or {}).items()}
+        values = self.start(feeds, moved)
+        self.advance(self.needed(wanted), values, moved, keep=wanted)
+        return {str(value.name): widen(values[value]) for value in wanted}
+
+    def start(self, feeds: Mapping[str, Any], shifts: Mapping[ir.Value, Any]) -> Values:
+        """The initializers and the inputs."""
+        values = {value: self._context.stored(value) for value in self._main.stored}
+        values |= {self.value(name): widen(array) for name, array in feeds.items()}
+        return values | {x: np.asarray(widen(values[x]) + shifts[x]) for x in shifts if x in values}
+
+    def needed(self, wanted: Iterable[ir.Value]) -> list[Step]:
+        values, steps = set(wanted), []
+        for step in reversed(self.steps):
+            if not values.isdisjoint(step.outputs):
+                steps.append(step)
+                values.update(step.reads)
+        return steps[::-1]
+
+    def advance(
+        self,
+        steps: Sequence[Step],
+        values: Values,
+        shifts: Mapping[ir.Value, Any],
+        *,
+        keep: Iterable[ir.Value] | None = None,
+        after: Callable[[Step, Values], None] | None = None,
+    ) -> None:
+        """Run `steps` on `values`. With `keep`, other tensors are dropped after their last use."""
+        self._context.shifts = shifts
+        self._context.deadline = time.monotonic() + self.time_limit
+        kept = set(keep or ())
+        last_use = {} if keep is None else {x: s for s in steps for x in (*s.outputs, *s.reads)}
+        with np.errstate(all="ignore"):
+            for step in steps:
+                step.run(values)
+                if after is not None:
+                    after(step, values)
+                for value in (*step.reads, *step.outputs):
+                    if last_use.get(value) is step and value not in kept:
+                        values.pop(value, None)
