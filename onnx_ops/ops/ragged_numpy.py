@@ -38,7 +38,7 @@ def checked_lengths(lengths: Array, limit: int | None = None, name: str = "lengt
 
 
 def offsets_of(lengths: Array) -> Array:
-    return np.concatenate([[0], np.cumsum(lengths)]).astype(np.int64)
+    return np.cumsum(np.insert(lengths, 0, 0), dtype=np.int64)
 
 
 def sequence_ids(offsets: Array) -> Array:
@@ -46,7 +46,8 @@ def sequence_ids(offsets: Array) -> Array:
 
 
 def positions(offsets: Array) -> Array:
-    return np.arange(offsets[-1]) - np.repeat(offsets[:-1], np.diff(offsets))
+    steps: Array = np.arange(offsets[-1]) - np.repeat(offsets[:-1], np.diff(offsets))
+    return steps
 
 
 def spans(offsets: Array) -> list[slice]:

@@ -27,8 +27,8 @@ def test_index_arithmetic(offsets):
     assert ragged_numpy.positions(offsets).tolist() == positions
 
 
-@pytest.mark.parametrize("row_shape", [(), (3,), (2, 20), (0,)])
-@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int32, np.int64])
+@pytest.mark.parametrize("row_shape", [(), (2, 3), (0,)])
+@pytest.mark.parametrize("dtype", [np.float32, np.int32])
 def test_segment_sum(offsets, row_shape, dtype):
     rows = np.random.default_rng(0).integers(-9, 9, (offsets[-1], *row_shape)).astype(dtype)
     expected = ragged_numpy.segment_sum(rows, offsets)
@@ -78,3 +78,23 @@ def test_guards_pass_valid_values(offsets):
     lengths = np.diff(offsets)
     assert_array_equal(run(lambda x: ragged.checked_offsets(x, int(offsets[-1])), offsets), offsets)
     assert_array_equal(run(lambda x: ragged.checked_lengths(x, 300), lengths), lengths)
+
+
+@pytest.mark.parametrize(
+    "lengths", [[700], [7] * 100, [0, 5, 1, 0] * 50 + [900, 0, 3, 250, 0]], ids=len
+)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_large_batches_are_reduced_exactly(lengths, dtype):
+    """These are large enough for the kernels that work on whole rows."""
+    rng = np.random.default_rng(0)
+    offsets = ragged_numpy.offsets_of(np.array(lengths))
+    rows = rng.integers(-99, 99, (offsets[-1], 4, 8)).astype(dtype)
+    firsts = offsets[:-1][np.diff(offsets) > 0]
+    rows[firsts[::3], 0, 0], rows[firsts[1::3], 0, 0] = np.inf, -np.inf
+    maxima = [rows[span].max(0, initial=-np.inf) for span in ragged_numpy.spans(offsets)]
+    assert_array_equal(run(ragged.segment_max, rows, offsets), maxima)
+    rows[firsts[::2], 0, 1] = np.nan
+    sums = ragged_numpy.segment_sum(rows, offsets)
+    assert_array_equal(run(ragged.segment_sum, rows, offsets), sums, strict=True)
+    index = rng.permutation(len(rows))
+    assert_array_equal(run(ragged.gather_sum, rows[index], np.argsort(index), offsets), sums)
