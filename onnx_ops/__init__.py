@@ -16,7 +16,10 @@ if TYPE_CHECKING:
     from onnx_ops.ops.export import export_op as export_op
     from onnx_ops.runtime import session as session
     from onnx_ops.training.gradient import gradient as gradient
+    from onnx_ops.training.losses import Loss as Loss
+    from onnx_ops.training.optimizers import Optimizer as Optimizer
     from onnx_ops.training.parameters import parameters as parameters
+    from onnx_ops.training.schedules import Schedule as Schedule
     from onnx_ops.training.step import train_step as train_step
     from onnx_ops.training.trainer import Trainer as Trainer
     from onnx_ops.validation.validate import validate as validate
@@ -26,6 +29,9 @@ _HOMES = {
     "GradientError": "errors",
     "GraphError": "errors",
     "InputError": "errors",
+    "Loss": "training.losses",
+    "Optimizer": "training.optimizers",
+    "Schedule": "training.schedules",
     "OnnxOpsError": "errors",
     "ProviderError": "errors",
     "Trainer": "training.trainer",

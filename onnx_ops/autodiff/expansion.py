@@ -39,14 +39,16 @@ def _schema_body(node: Node) -> list[Tensor]:
         call = onnx.helper.make_node(
             node.op_type,
             ["" if x is None else f"input_{i}" for i, x in enumerate(node.inputs)],
-            ["" if x.name == "" else f"output_{i}" for i, x in enumerate(node.outputs)],
+            [f"output_{i}" for i in range(len(node.outputs))],
         )
         call.attribute.extend(ir.serde.serialize_attribute(attr) for attr in attrs.values())
         types = [onnx.TypeProto() if x is None else x.facts.type_proto() for x in node.inputs]
         body = schema.get_context_dependent_function_with_opset_version(
             version, call.SerializeToString(), [proto.SerializeToString() for proto in types]
         )
-    return import_function(onnx.FunctionProto.FromString(body), node.inputs, attrs)
+    function = onnx.FunctionProto.FromString(body)
+    del function.output[len(node.outputs) :]  # the body does not compute those
+    return import_function(function, node.inputs, attrs)
 
 
 def _nearest(versions: list[int], opset: int) -> int:

@@ -122,8 +122,18 @@ def _sharper_shape(
         return None
     if op_type in _BROADCASTING:
         return sizes.broadcast(shapes) if complete else None
-    if op_type in _WINDOWED and inferred is not None and complete:
+    if op_type == "ConvTranspose" and complete:
+        channels = sizes.product([shapes[1][1], attrs.get("group", 1)])
+        certain = inferred is not None and attrs.get("auto_pad", "NOTSET") == "NOTSET"
+        return (
+            source[0],
+            channels,
+            *(inferred if certain and inferred else sizes.unknown(len(source)))[2:],
+        )
+    if op_type in _WINDOWED and complete:
         kernel = attrs.get("kernel_shape") or shapes[1][2:]
+        channels = shapes[1][0] if op_type == "Conv" else source[1]
+        inferred = inferred or (source[0], channels, *sizes.unknown(len(kernel)))
         return (*inferred[:2], *_window_counts(source[2:], kernel, attrs, inferred[2:]))
     if op_type == "MatMul" and inferred is not None and min(map(len, shapes)) >= 2:
         return (*sizes.broadcast([shape[:-2] for shape in shapes]), *inferred[-2:])

@@ -1,0 +1,76 @@
+"""Every weight of each real model, against autograd in float64."""
+
+import numpy as np
+import onnx
+import pytest
+
+import onnx_ops
+from tests.corpus import LARGE, SMALL
+
+torch = pytest.importorskip("torch")
+from tests.corpus.torch_reference import TorchGraph  # noqa: E402
+
+
+def read_case(path):
+    with np.load(path.with_name("case.npz")) as case:
+        feeds = {key.removeprefix("in/"): case[key] for key in case if key.startswith("in/")}
+        (key,) = (key for key in case if key.startswith("cotangent/"))
+        return feeds, key.removeprefix("cotangent/"), case[key]
+
+
+def run(model, feeds, provider):
+    session = onnx_ops.session(model, provider)
+    return dict(zip((x.name for x in session.get_outputs()), session.run(None, feeds), strict=True))
+
+
+def relative_errors(results, expected):
+    # An attention key's bias has gradient zero, so it is measured against the typical tensor.
+    typical = np.median([np.linalg.norm(g) for g in expected.values()])
+    return {
+        name: np.linalg.norm(results[f"{name}_grad"] - g) / max(np.linalg.norm(g), 1e-3 * typical)
+        for name, g in expected.items()
+    }
+
+
+def assert_close(errors):
+    worst = max(errors, key=errors.get)
+    median = np.median(list(errors.values()))
+    print(f"{len(errors)} weights: median {median:.1e}, worst {errors[worst]:.1e} in {worst}")
+    assert median < 1e-3
+    assert errors[worst] < 2e-2, worst
+
+
+@pytest.mark.parametrize("name", SMALL + LARGE)
+def test_every_weight(name, corpus_model, provider):
+    path = corpus_model(name)
+    feeds, output, cotangent = read_case(path)
+    reference = TorchGraph(path)
+    model = onnx_ops.gradient(path, wrt=reference.weights)
+    onnx.checker.check_model(model, full_check=True)
+    results = run(model, {**feeds, f"{output}_grad": cotangent}, provider)
+    expected = reference.gradients(feeds, output, cotangent, reference.weights)
+    assert_close(relative_errors(results, expected))
+
+
+@pytest.mark.parametrize(("batch", "width"), [(2, 192), (1, 104)])
+def test_ctc_loss_on_the_published_recogniser(batch, width, corpus_model, provider):
+    path = corpus_model("ppocrv4_rec")
+    image = read_case(path)[0]["x"][:batch, :, :, :width]
+    labels = np.random.default_rng(0).integers(1, 6625, (batch, 6))
+    lengths = np.array([6, 4][:batch])
+    feeds = {"x": image, "labels": labels, "label_lengths": lengths}
+    results = run(onnx_ops.gradient(path, loss="ctc"), feeds, provider)
+
+    reference = TorchGraph(path)
+    leaves = [reference.values[name].requires_grad_() for name in reference.weights]
+    logits_name = next(ins[0] for op, ins, *_ in reversed(reference.nodes) if op == "Softmax")
+    log_probs = reference.run({"x": image})[logits_name].log_softmax(-1).transpose(0, 1)
+    frames = [len(log_probs)] * batch
+    loss = torch.nn.functional.ctc_loss(
+        log_probs, torch.tensor(labels), frames, lengths.tolist(), reduction="none"
+    ).mean()
+    grads = torch.autograd.grad(loss, leaves)
+    assert len(leaves) == 222
+    np.testing.assert_allclose(results["loss"], loss.item(), rtol=1e-4)
+    expected = {name: g.numpy() for name, g in zip(reference.weights, grads, strict=True)}
+    assert_close(relative_errors(results, expected))
