@@ -8,8 +8,11 @@ from pathlib import Path
 import onnx_ir as ir
 import onnxruntime as ort
 
-from onnx_ops.errors import GraphError, InputError, ProviderError, suggest
+from onnx_ops.errors import GraphError, InputError, OnnxOpsError, ProviderError, suggest
+from onnx_ops.graph.checks import every_node
 from onnx_ops.graph.files import ModelLike, describe, load, save, to_proto, weight_bytes
+from onnx_ops.ops.python_op import PYTHON_DOMAIN
+from onnx_ops.ops.python_session import PythonOpSession
 
 # Each key is also the provider's device name, as `OrtValue` and `IOBinding` take it.
 PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
@@ -67,10 +70,10 @@ def open_session(
         scratch = tempfile.TemporaryDirectory(prefix="onnx_ops-", ignore_cleanup_errors=True)
         source = str(Path(scratch.name, "model.onnx"))
         save(loaded, source, external_data=True)
-    _register_python_ops(loaded, options)
+    kind = PythonOpSession if has_python_ops(loaded) else ort.InferenceSession
     del loaded
     try:
-        return start(source, provider, options)
+        return _start(kind, source, provider, options)
     except GraphError as error:
         raise GraphError(error.cause, node=describe(model)) from None
     finally:
@@ -78,13 +81,23 @@ def open_session(
             scratch.cleanup()
 
 
-def start(source: str | bytes, provider: str, options: ort.SessionOptions) -> ort.InferenceSession:
-    """Hand a file or its bytes to onnxruntime as they are."""
+def has_python_ops(model: ir.Model) -> bool:
+    return any(node.domain in (PYTHON_DOMAIN, "ai.onnx.contrib") for node in every_node(model))
+
+
+def _start(
+    kind: type[ort.InferenceSession],
+    source: str | bytes,
+    provider: str,
+    options: ort.SessionOptions,
+) -> ort.InferenceSession:
     wanted = PROVIDERS[device(provider)]
     providers = list(dict.fromkeys([wanted, PROVIDERS["cpu"]]))
     try:
-        started = ort.InferenceSession(source, options, providers=providers, enable_fallback=0)
+        started = kind(source, options, providers=providers, enable_fallback=0)
     except Exception as error:  # onnxruntime's exceptions have no narrower base class
+        if isinstance(error, OnnxOpsError):
+            raise
         if wanted != PROVIDERS["cpu"] and re.search("CUDA|CUDNN|CUBLAS", str(error)):
             raise ProviderError(f"CUDA did not start: {explain(error)}") from None
         raise GraphError(f"onnxruntime cannot load it: {explain(error)}") from None
@@ -105,7 +118,3 @@ def explain(error: Exception) -> str:
     )
     text = re.sub(r"\S+\.(cc|h|cpp):\d+ (.*?\)( const)?( \[with .*?\])? )?", "", text)
     return " ".join(text.split()).rstrip(".")
-
-
-def _register_python_ops(model: ir.Model, options: ort.SessionOptions) -> None:
-    pass

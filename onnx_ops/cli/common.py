@@ -1,0 +1,123 @@
+"""What the commands share: options, plugins, and printing text as text."""
+
+import importlib
+import importlib.util
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.table import Table
+
+from onnx_ops.errors import InputError, OnnxOpsError, ProviderError
+
+FAILED, UNUSABLE = 1, 2
+
+Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx file. It is not changed.")]
+Output = Annotated[Path, typer.Option("-o", "--output", metavar="FILE", help="The file to write.")]
+Provider = Annotated[
+    str, typer.Option(metavar="cpu|cuda", help="Where to run. It never falls back in silence.")
+]
+Plugins = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--plugin",
+        metavar="MODULE",
+        help="Run this .py file or module first, for its operators and rules. May be repeated.",
+    ),
+]
+Wrt = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="PATTERN",
+        help="A tensor's name or a glob. May be repeated. Default: what `params` lists.",
+    ),
+]
+
+console = Console(markup=False, emoji=False, highlight=False)
+
+
+def plain(text: object) -> str:
+    """`text` with escape codes and other unprintable characters spelt out."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in str(text))
+
+
+def say(text: object) -> None:
+    typer.echo(plain(text))
+
+
+def complain(text: object) -> None:
+    typer.echo(plain(text), err=True)
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Cells wrap on a terminal. In a pipe, each row stays on one line."""
+    cells = [[plain(cell).replace("\n", " ") for cell in row] for row in rows]
+    if not sys.stdout.isatty():
+        widths = [max(map(len, column)) for column in zip(headings, *cells, strict=True)]
+        for row in [headings, *cells]:
+            say("  ".join(map(str.ljust, row, widths)).rstrip())
+        return
+    table = Table(box=None, pad_edge=False)
+    for heading in headings:
+        table.add_column(heading, overflow="fold")
+    for row in cells:
+        table.add_row(*row)
+    console.print(table)
+
+
+@contextmanager
+def about(path: Path) -> Iterator[None]:
+    """Make each error name the file."""
+    try:
+        yield
+    except OnnxOpsError as error:
+        if str(path) not in str(error) and not isinstance(error, ProviderError):
+            error.args = (f"{path}: {error}",)
+        raise
+
+
+def load_plugins(plugins: Sequence[str] | None) -> None:
+    for plugin in plugins or ():
+        path = Path(plugin)
+        try:
+            if path.suffix == ".py":
+                _import_file(path)
+            else:
+                sys.path.append(str(Path.cwd()))
+                importlib.import_module(plugin)
+        except Exception as error:  # the user's own code
+            cause = f"the plugin did not load: {type(error).__name__}: {error}"
+            raise InputError(cause, node=plugin) from error
+
+
+def _import_file(path: Path) -> None:
+    name = f"onnx_ops_plugin_{path.stem}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None and spec.loader is not None
+    sys.path.append(str(path.absolute().parent))  # for the modules beside it
+    sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[name])
+
+
+def assignments(texts: Sequence[str] | None, flag: str) -> dict[str, str]:
+    """The values of a repeated `--flag NAME=VALUE`."""
+    pairs = {}
+    for text in texts or ():
+        name, equals, value = text.partition("=")
+        if not name.strip() or not equals:
+            raise InputError(f"{flag} takes NAME=VALUE, not {text!r}")
+        pairs[name.strip()] = value.strip()
+    return pairs
+
+
+def counts(texts: Sequence[str] | None, flag: str, most: int) -> dict[str, int]:
+    """The values of a repeated `--flag NAME=N`."""
+    pairs = assignments(texts, flag)
+    for name, value in pairs.items():
+        if not value.isdecimal() or len(value) > len(str(most)) or int(value) > most:
+            raise InputError(f"{flag} {name} takes a whole number up to {most:,}, not {value!r}")
+    return {name: int(value) for name, value in pairs.items()}
