@@ -1,6 +1,7 @@
 """Masks and safe divisions for elementwise rules."""
 
 import math
+from collections.abc import Callable
 
 from onnx_ops.graph import Tensor, op
 
@@ -18,3 +19,18 @@ def ratio_or_zero(above: Tensor, below: Tensor) -> Tensor:
 def ratio_unless_unused(g: Tensor, below: Tensor) -> Tensor:
     """`g / below`, but 0 for 0 / 0: a pole that nothing depends on must not make a NaN."""
     return g / (below + indicator(op.Equal(below, 0) & op.Equal(g, 0), g))
+
+
+def product_of_others(
+    x: Tensor, product: Callable[[Tensor], Tensor], total: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """For each element, the product of the others in its group, also where some are zero.
+
+    `product` and `total` reduce each group, to a shape that broadcasts against `x`.
+    """
+    is_zero = op.Equal(x, 0)
+    nonzero, zero = op.Where(is_zero, 1, x), indicator(is_zero, x)
+    other_zeros = total(zero) - zero
+    # This is 0, but second derivatives need to know which element it is.
+    lone_zero = indicator(op.Equal(other_zeros, 1), x) * (total(zero * x) - zero * x)
+    return product(nonzero) / nonzero * (indicator(op.Equal(other_zeros, 0), x) + lone_zero)

@@ -1,8 +1,10 @@
 """Send cotangents back to where an operator took its elements from."""
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
-from onnx_ops.graph import Size, Tensor, arange, full, op, reshape_like, vector, zeros_like
+from onnx_ops.graph import Node, Size, Tensor, arange, full, op, reshape_like, vector, zeros_like
+from onnx_ops.graph.builder import Operand, attach, output_facts, standard_node
 from onnx_ops.graph.idioms import count_of
 
 
@@ -58,3 +60,14 @@ def with_size(x: Tensor, axis: int, size: Size) -> list[Size]:
     sizes = x.sizes()
     sizes[axis] = size
     return sizes
+
+
+def at_opset(opset: int, op_type: str, *operands: Operand | None, **attrs: Any) -> Tensor:
+    """A node of a later opset than `op` would choose, for attributes or types that came with it."""
+    node = standard_node(op_type, operands, attrs, opset)
+    return attach(node, output_facts(node, 1))[0]
+
+
+def same_operator(node: Node, *operands: Operand | None, **attrs: Any) -> Tensor:
+    """The node's operator and attributes on other inputs. `attrs` replace some of its own."""
+    return at_opset(node.opset, node.op_type, *operands, **(node.attrs | attrs))

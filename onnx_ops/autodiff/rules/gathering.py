@@ -3,7 +3,14 @@
 import numpy as np
 
 from onnx_ops.autodiff.registry import Gradients, vjp
-from onnx_ops.autodiff.rules._routing import add_at, flat, pad_axes, route_back, ungather
+from onnx_ops.autodiff.rules._routing import (
+    add_at,
+    flat,
+    pad_axes,
+    route_back,
+    same_operator,
+    ungather,
+)
 from onnx_ops.graph import Node, Tensor, arange, op, zeros_like
 from onnx_ops.graph.builder import all_outputs
 
@@ -28,7 +35,7 @@ def gather_elements(node: Node, g: Tensor) -> Tensor:
 @vjp("GatherND", "Compress")
 def pick(node: Node, g: Tensor) -> Tensor:
     x, selector = node.operands
-    return route_back(lambda at: getattr(op, node.op_type)(at, selector, **node.attrs), x, g)
+    return route_back(lambda at: same_operator(node, at, selector), x, g)
 
 
 @vjp("TopK")
@@ -48,7 +55,7 @@ def unique(node: Node, g: Tensor) -> Tensor:
 def one_hot(node: Node, g: Tensor) -> Gradients:
     indices, depth, _ = node.operands
     off_and_on = np.array([0, 1], np.float32)
-    hot = op.OneHot(indices, depth, off_and_on, **node.attrs).astype(g.dtype)
+    hot = same_operator(node, indices, depth, off_and_on).astype(g.dtype)
     return None, None, op.Concat(flat((g * (1 - hot)).sum()), flat((g * hot).sum()), axis=0)
 
 

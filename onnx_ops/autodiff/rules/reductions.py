@@ -1,9 +1,16 @@
 """Reductions and running totals."""
 
+from functools import partial
+
 import numpy as np
 
 from onnx_ops.autodiff.registry import vjp
-from onnx_ops.autodiff.rules._pointwise import indicator, ratio_or_zero, ratio_unless_unused
+from onnx_ops.autodiff.rules._pointwise import (
+    indicator,
+    product_of_others,
+    ratio_or_zero,
+    ratio_unless_unused,
+)
 from onnx_ops.graph import Node, Size, Tensor, op
 from onnx_ops.graph.idioms import as_float, count_of
 
@@ -78,3 +85,36 @@ def reduce_log_sum_exp(node: Node, g: Tensor) -> Tensor:
     peak = op.Clip(_reduce(node, "ReduceMax", x), np.finfo(x.dtype).min)
     weights = op.Exp(x - peak)
     return weights * ratio_or_zero(_restored(node, g), _reduce(node, "ReduceSum", weights))
+
+
+@vjp("ReduceProd")
+def reduce_prod(node: Node, g: Tensor) -> Tensor:
+    product, total = (partial(_reduce, node, name) for name in ("ReduceProd", "ReduceSum"))
+    return _restored(node, g) * product_of_others(node.input, product, total)
+
+
+def _sum_backwards(node: Node, x: Tensor) -> Tensor:
+    """For each input of a running total, the sum of `x` over the outputs that include it."""
+    reverse = 1 - node.attr("reverse")
+    return op.CumSum(x, node.inputs[1], exclusive=node.attr("exclusive"), reverse=reverse)
+
+
+@vjp("CumSum")
+def cumulative_sum(node: Node, g: Tensor) -> Tensor:
+    return _sum_backwards(node, g)
+
+
+@vjp("CumProd")
+def cumulative_product(node: Node, g: Tensor) -> Tensor:
+    x, axis = node.operands
+    is_zero = op.Equal(x, 0)
+    nonzero, zero = op.Where(is_zero, 1, x), indicator(is_zero, x)
+    at_nonzero = _sum_backwards(node, g * node.output) / nonzero
+
+    rest = g * op.CumProd(nonzero, axis, **node.attrs)
+    zeros_seen = op.CumSum(zero, axis, **node.attrs)
+    alone, paired = (rest * indicator(op.Equal(zeros_seen, count), x) for count in (1, 2))
+    # The terms with two zeros are 0, but their derivatives are not.
+    pairs = paired * op.CumSum(zero * x, axis, **node.attrs)
+    at_zero = _sum_backwards(node, alone + pairs) - x * _sum_backwards(node, paired)
+    return op.Where(is_zero, at_zero, at_nonzero)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from onnx_ops.autodiff.registry import Gradients, vjp
-from onnx_ops.autodiff.rules._routing import add_along, pad_axes, route_back
+from onnx_ops.autodiff.rules._routing import add_along, pad_axes, route_back, same_operator
 from onnx_ops.autodiff.walk import wanted
 from onnx_ops.graph import Node, Size, Tensor, arange, full, op, reshape_like, vector, zeros_like
 
@@ -75,14 +75,14 @@ def pad(node: Node, g: Tensor) -> Gradients:
 def _fold_borders(node: Node, g: Tensor) -> Tensor:
     """Add the reflected, repeated or wrapped borders back to the elements that they copy."""
     x, pads = node.operands[:2]
-    mode, given_axes = node.attr("mode"), node.optional(3)
+    given_axes = node.optional(3)
     axes = _static_axes(x, given_axes, x.rank)
     if axes is None or pads.constant is None or (pads.constant < 0).any():
-        return route_back(lambda at: op.Pad(at, pads, None, given_axes, mode=mode), x, g)
+        return route_back(lambda at: same_operator(node, at, pads, None, given_axes), x, g)
     for axis, before, after in zip(axes, *pads.constant.reshape(2, -1).tolist(), strict=True):
         if before or after:
             size = x.size(axis)
-            sources = op.Pad(arange(size), [before, after], mode=mode)
+            sources = same_operator(node, arange(size), [before, after])
             border = op.Concat(arange(before), arange(after) + (size + before), axis=0)
             inside = op.Slice(g, [before], vector(size + before), [axis])
             g = add_along(inside, axis, sources[border], op.Gather(g, border, axis=axis))

@@ -1,0 +1,68 @@
+"""Dropout, dequantisation, and the normalisations that have no weights."""
+
+from onnx_ops.autodiff.broadcasting import unbroadcast
+from onnx_ops.autodiff.registry import Gradients, lowering, vjp
+from onnx_ops.autodiff.rules._pointwise import indicator, ratio_or_zero
+from onnx_ops.autodiff.rules._routing import add_along, flat, pad_axes, same_operator
+from onnx_ops.autodiff.walk import wanted
+from onnx_ops.errors import GradientError
+from onnx_ops.graph import Node, Tensor, arange, constant, full, op, reshape_like, zeros_like
+from onnx_ops.graph.builder import all_outputs
+
+
+@vjp("Dropout")
+def dropout(node: Node, g: Tensor) -> Gradients:
+    ratio, training = node.optional(1), node.optional(2)
+    if training is None or not node.is_random:
+        return g, None
+    ratio = constant(0.5, g.dtype) if ratio is None else ratio
+    active = indicator(training, g)
+    scale = 1 / (1 - ratio.astype(g.dtype) * active)
+    ratio_grad = ((g * node.output).sum() * scale * active).astype(ratio.dtype)
+    return g * (indicator(all_outputs(node, 2)[1], g) * scale), reshape_like(ratio_grad, ratio)
+
+
+@vjp("DequantizeLinear")
+def dequantize(node: Node, g: Tensor) -> Gradients:
+    levels, scale = node.operands[:2]
+    if wanted(levels):
+        raise GradientError("quantised values have no gradient", remedy="Only their scale has one")
+    ones = full(op.Shape(scale), 1, scale.dtype)
+    terms = g * same_operator(node, levels, ones, node.optional(2))
+    if scale.rank == 0 or scale.shape == (1,):
+        return None, reshape_like(terms.sum(), scale)
+    if block := node.attr("block_size"):
+        axis = node.attr("axis")
+        return None, add_along(zeros_like(scale), axis, arange(g.size(axis)) // block, terms)
+    totals = terms.sum([axis for axis in range(g.rank) if axis != node.attr("axis") % g.rank])
+    return None, unbroadcast(flat(totals), scale)
+
+
+@vjp("LpNormalization")
+def lp_normalization(node: Node, g: Tensor) -> Tensor:
+    x, y, axis = node.input, node.output, node.attr("axis")
+    norm_slope = op.Sign(x) if node.attr("p") == 1 else y
+    norm = (x * norm_slope).sum(axis, keepdims=True)
+    return ratio_or_zero(g - norm_slope * (g * y).sum(axis, keepdims=True), norm)
+
+
+@lowering("MeanVarianceNormalization")
+def mean_variance_normalization(node: Node) -> Tensor:
+    axes = node.attr("axes")
+    centred = node.input - node.input.mean(axes, keepdims=True)
+    return ratio_or_zero(centred, op.Sqrt((centred * centred).mean(axes, keepdims=True)))
+
+
+@vjp("LRN")
+def local_response_normalization(node: Node, g: Tensor) -> Tensor:
+    x, size, beta = node.input, node.attr("size"), node.attr("beta")
+    weight, before, after = node.attr("alpha") / size, (size - 1) // 2, size // 2
+    base = _sum_of_channels(x * x, before, after) * weight + node.attr("bias")
+    neighbours = _sum_of_channels(g * node.output / base, after, before)
+    return g * op.Exp(op.Log(base) * -beta) - x * neighbours * (2 * weight * beta)
+
+
+def _sum_of_channels(x: Tensor, before: int, after: int) -> Tensor:
+    padded, reach = pad_axes(x, {1: (before, after)}), before + after
+    windows = (padded[:, start : (start - reach) or None] for start in range(reach + 1))
+    return reshape_like(op.Sum(*windows), x)

@@ -1,0 +1,18 @@
+"""Every row of every table, against finite differences on onnxruntime."""
+
+import pytest
+
+from tests.rules import checks
+from tests.rules.rows import all_rows
+
+ROWS = all_rows()
+# A linear operator has no second derivative by its input.
+pytestmark = pytest.mark.filterwarnings("ignore:no gradient reaches")
+
+
+@pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
+def test_gradients_match_finite_differences(row):
+    checks.check_first_derivatives(row)
+    checks.check_float64(row)
+    if row.twice:
+        checks.check_second_derivatives(row)
