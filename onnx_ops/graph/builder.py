@@ -130,25 +130,7 @@ class Tensor:
 
     def __getitem__(self, index: Any) -> Tensor:
         """Slices, `None`, `...`, integers and at most one tensor of indices, as in NumPy."""
-        items = list(index) if isinstance(index, tuple) else [index]
-        used = sum(item is not None and item is not Ellipsis for item in items)
-        if used > self.rank:
-            raise GraphError(f"{used} indices for {self}")
-        if Ellipsis in items:
-            at = items.index(Ellipsis)
-            items[at : at + 1] = [slice(None)] * (self.rank - used)
-        if sum(isinstance(item, Tensor) and item.rank > 0 for item in items) > 1:
-            raise GraphError("only one index may be a tensor", remedy="Use op.GatherND")
-        result = self.unsqueeze(*(axis for axis, item in enumerate(items) if item is None))
-        cuts = [(a, s) for a, s in enumerate(items) if isinstance(s, slice) and s != slice(None)]
-        if cuts:
-            starts, ends, steps = zip(*(_bounds(cut) for _, cut in cuts), strict=True)
-            axes = [axis for axis, _ in cuts]
-            result = op.Slice(result, vector(*starts), vector(*ends), axes, vector(*steps))
-        for axis, item in reversed(list(enumerate(items))):
-            if item is not None and not isinstance(item, slice):
-                result = op.Gather(result, item, axis=axis)
-        return result
+        return _indexed(self, list(index) if isinstance(index, tuple) else [index])
 
     # fmt: off
     def __add__(self, other: Operand) -> Tensor: return op.Add(self, other)
@@ -196,6 +178,32 @@ class Tensor:
 Size = int | Tensor
 Operand = Tensor | float | Array | Sequence[Any]
 Axes = int | Sequence[int] | None
+
+
+def _indexed(x: Tensor, given: list[Any]) -> Tensor:
+    items = [as_tensor(item) if isinstance(item, list | np.ndarray) else item for item in given]
+    used = sum(item is not None and item is not Ellipsis for item in items)
+    if used > x.rank:
+        raise GraphError(f"{used} indices for {x}")
+    picks = [at for at, item in enumerate(items) if isinstance(item, Tensor | int | np.integer)]
+    arrays = sum(isinstance(item, Tensor) and item.rank > 0 for item in items)
+    if arrays > 1 or (arrays and picks[-1] - picks[0] >= len(picks)):
+        raise GraphError(
+            "only one index may be a tensor, and integers must stand next to it",
+            remedy="Index in two steps, or use op.GatherND",
+        )
+    if Ellipsis in items:
+        at = items.index(Ellipsis)
+        items[at : at + 1] = [slice(None)] * (x.rank - used)
+    x = x.unsqueeze(*(axis for axis, item in enumerate(items) if item is None))
+    cuts = {axis: s for axis, s in enumerate(items) if isinstance(s, slice) and s != slice(None)}
+    if cuts:
+        starts, ends, steps = zip(*map(_bounds, cuts.values()), strict=True)
+        x = op.Slice(x, vector(*starts), vector(*ends), list(cuts), vector(*steps))
+    for axis, item in reversed(list(enumerate(items))):
+        if item is not None and not isinstance(item, slice):
+            x = op.Gather(x, item, axis=axis)
+    return x
 
 
 def _bounds(cut: slice) -> tuple[Size, Size, Size]:

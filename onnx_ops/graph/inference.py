@@ -37,6 +37,7 @@ def infer(
     if schema.domain or not inputs or inputs[0] is None or inputs[0].container is not None:
         return outputs
     first = outputs[0]
+    _check_static_sizes(schema.name, attrs, inputs, first.shape)
     if first.dtype is None and schema.name in _SAME_SHAPE:
         first = Facts(inputs[0].dtype)
     shape = _sharper_shape(schema.name, attrs, inputs, inputs[0].shape, first.shape)
@@ -46,6 +47,23 @@ def infer(
     if n == 1:
         first = replace(first, known=known_value(schema.name, attrs, inputs, first))
     return [first, *outputs[1:]]
+
+
+def _check_static_sizes(
+    op_type: str, attrs: Mapping[str, Any], inputs: Sequence[Facts | None], result: Shape | None
+) -> None:
+    """Mistakes that ONNX's inference lets through, though no run could succeed."""
+    source = inputs[0] and inputs[0].shape
+    if source is None or result is None or len(inputs) < 2 or inputs[1] is None:
+        return
+    if op_type == "Reshape":
+        before, after = sizes.product(source), sizes.product(result)
+        if isinstance(before, int) and isinstance(after, int) and before != after:
+            raise GraphError(f"{before} elements cannot be reshaped to {list(result)}")
+    if op_type == "Gather" and (indices := inputs[1].constant) is not None:
+        size = source[attrs.get("axis", 0)]
+        if isinstance(size, int) and ((indices < -size) | (indices >= size)).any():
+            raise GraphError(f"the index {indices} is out of range for an axis of {size}")
 
 
 def _with_element_rank(output: Facts, op_type: str, inputs: Sequence[Facts | None]) -> Facts:

@@ -77,6 +77,7 @@ class TorchGraph:
     def __init__(self, path: str, dtype: torch.dtype = torch.float64) -> None:
         self.dtype = dtype
         graph = onnx.load(path).graph
+        self.first_output = graph.output[0].name
         tensors = {t.name: t for t in graph.initializer}
         weights_are_constants = not tensors
         self.nodes = []
@@ -112,6 +113,9 @@ class TorchGraph:
                 zip(outputs, result if isinstance(result, tuple) else (result,), strict=False)
             )
         return values
+
+    def output(self, feeds: dict[str, np.ndarray]) -> Tensor:
+        return self.run(feeds)[self.first_output]
 
     def gradients(
         self, feeds: dict[str, np.ndarray], output: str, cotangent: np.ndarray, names: list[str]

@@ -1,0 +1,192 @@
+"""All gradients of whole models, and whole training steps, beside the native PyTorch modules."""
+
+import io
+import warnings
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import onnx
+
+import onnx_ops
+from benchmarks.harness import OURS, THREADS, TORCH, Case, Run, ort_run
+from tests.corpus import model_path
+
+Feeds = dict[str, np.ndarray]
+
+
+def noise(*shape: int) -> np.ndarray:
+    return np.random.default_rng(shape).standard_normal(shape, dtype=np.float32)
+
+
+def uneven(batch: int, longest: int) -> np.ndarray:
+    return np.linspace(longest, longest * 0.6, batch).astype(np.int64)
+
+
+def tokens(batch: int, length: int) -> Feeds:
+    mask = (np.arange(length) < uneven(batch, length)[:, None]).astype(np.int64)
+    ids = np.random.default_rng(0).integers(1000, 20000, mask.shape) * mask
+    return {"input_ids": ids, "attention_mask": mask, "token_type_ids": 0 * ids}
+
+
+def native_module(name: str):
+    """The module that a corpus file was exported from, with the same weights."""
+    import torch
+
+    from tests.corpus import networks
+
+    torch.manual_seed(zlib.crc32(name.encode()))
+    if name == "minilm":
+        repo, inputs = "sentence-transformers/all-MiniLM-L6-v2", list(tokens(1, 1))
+        module = networks.Pretrained("AutoModel", repo, inputs, "last_hidden_state")
+        module.model.pooler = None
+        return module
+    if name == "resnet50":
+        kind = "AutoModelForImageClassification"
+        return networks.Pretrained(kind, "microsoft/resnet-50", ["pixel_values"], "logits")
+    made = {"crnn": "CRNN", "deepspeech2": "DeepSpeech2", "conformer": "Conformer"}[name]
+    return networks.with_random_norms(getattr(networks, made)())
+
+
+def torch_forward(name: str, feeds: Feeds) -> tuple[Callable, list]:
+    """A function that returns the model's first output, and the weights."""
+    import torch
+
+    if name == "ppocrv4_rec":
+        from tests.corpus.torch_reference import TorchGraph
+
+        graph = TorchGraph(model_path(name), torch.float32)
+        weights = [graph.values[weight].requires_grad_() for weight in graph.weights]
+        return partial(graph.output, feeds), weights
+    module, inputs = native_module(name).eval(), [torch.from_numpy(x) for x in feeds.values()]
+
+    def forward():
+        result = module(*inputs)
+        return result[0] if isinstance(result, tuple) else result
+
+    return forward, list(module.parameters())
+
+
+def fingerprint(gradients) -> np.ndarray:
+    """A number that does not depend on how an exporter transposed or reordered the weights."""
+    return np.linalg.norm([np.linalg.norm(g) for g in gradients])
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: str
+    title: str
+    feeds: Feeds
+    output_shape: tuple[int, ...]
+
+    def our_gradients(self) -> Run:
+        model = onnx_ops.gradient(model_path(self.model))
+        run = ort_run(model, {**self.feeds, model.graph.input[-1].name: noise(*self.output_shape)})
+        count = len(onnx_ops.parameters(model_path(self.model)))
+        return lambda: [Lazy(fingerprint, run()[-count:])]
+
+    def torch_gradients(self) -> Run:
+        import torch
+
+        forward, weights = torch_forward(self.model, self.feeds)
+        cotangent = torch.from_numpy(noise(*self.output_shape))
+        return lambda: [Lazy(fingerprint, torch.autograd.grad(forward(), weights, cotangent))]
+
+    def our_step(self) -> Run:
+        trainer = onnx_ops.Trainer(model_path(self.model), loss="mse", lr=1e-5, threads=THREADS)
+        batch = {**self.feeds, "targets": noise(*self.output_shape)}
+        return lambda: [trainer.step(batch)]
+
+    def torch_step(self) -> Run:
+        import torch
+
+        forward, weights = torch_forward(self.model, self.feeds)
+        optimizer = torch.optim.AdamW(weights, lr=1e-5)
+        targets = torch.from_numpy(noise(*self.output_shape))
+
+        def step():
+            optimizer.zero_grad()
+            loss = torch.nn.functional.mse_loss(forward(), targets)
+            loss.backward()
+            optimizer.step()
+            return [loss.item()]
+
+        return step
+
+    def gradients(self, target: float = 1) -> Case:
+        sides = {OURS: self.our_gradients, TORCH: self.torch_gradients}
+        return Case(f"gradients of {self.title}", target, sides, tolerance=1e-2)
+
+    def step(self) -> Case:
+        return Case(f"AdamW step of {self.title}", 1, {OURS: self.our_step, TORCH: self.torch_step})
+
+
+class Lazy:
+    """A result that is computed only for the comparison, and not while the clock runs."""
+
+    def __init__(self, function: Callable, argument: object) -> None:
+        self.compute = partial(function, argument)
+
+    def __array__(self, dtype=None, copy=None) -> np.ndarray:
+        return np.asarray(self.compute())
+
+
+def recurrent_case(kind: str, hidden: int, target: float) -> Case:
+    x, cotangent = noise(100, 32, hidden), noise(100, 32, hidden)[::-1].copy()
+
+    def module():
+        import torch
+
+        torch.manual_seed(0)
+        return getattr(torch.nn, kind)(hidden, hidden)
+
+    def ours() -> Run:
+        import torch
+
+        file = io.BytesIO()
+        with warnings.catch_warnings(action="ignore"):
+            torch.onnx.export(
+                module(),
+                (torch.from_numpy(x),),
+                file,
+                input_names=["x"],
+                output_names=["y"],
+                dynamic_axes={"x": {0: "time", 1: "batch"}},
+                dynamo=False,
+            )
+        forward = onnx.load_from_string(file.getvalue())
+        model = onnx_ops.gradient(forward, wrt=["x", *onnx_ops.parameters(forward)])
+        run = ort_run(model, {"x": x, "y_grad": cotangent})
+        return lambda: [Lazy(fingerprint, run()[len(forward.graph.output) :])]
+
+    def theirs() -> Run:
+        import torch
+
+        layer, given = module(), torch.from_numpy(x).requires_grad_()
+        leaves, seed = [given, *layer.parameters()], torch.from_numpy(cotangent)
+        return lambda: [Lazy(fingerprint, torch.autograd.grad(layer(given)[0], leaves, seed))]
+
+    return Case(f"{kind} T 100, B 32, hidden {hidden}", target, {OURS: ours, TORCH: theirs})
+
+
+speech = {"spectrogram": noise(16, 40, 300), "lengths": uneven(16, 300)}
+features = {"features": noise(16, 200, 40), "lengths": uneven(16, 200)}
+lines = {"x": noise(8, 3, 48, 320)}
+photos = {"pixel_values": noise(4, 3, 224, 224)}
+PPOCR = Workload("ppocrv4_rec", "PP-OCRv4 rec 8x3x48x320", lines, (8, 40, 6625))
+MINILM = Workload("minilm", "MiniLM 16x128", tokens(16, 128), (16, 128, 384))
+RESNET = Workload("resnet50", "ResNet-50 4x224x224", photos, (4, 1000))
+
+CASES = [
+    *(recurrent_case("GRU", hidden, 1.7) for hidden in (128, 512)),
+    *(recurrent_case("LSTM", hidden, 1) for hidden in (128, 512)),
+    Workload("deepspeech2", "DeepSpeech2 16x300", speech, (16, 150, 29)).gradients(1.5),
+    Workload(
+        "crnn", "CRNN 32x1x32x100", {"image": noise(32, 1, 32, 100)}, (26, 32, 37)
+    ).gradients(),
+    Workload("conformer", "Conformer 16x200", features, (16, 200, 29)).gradients(),
+    *(workload.gradients() for workload in (PPOCR, MINILM, RESNET)),
+    *(workload.step() for workload in (PPOCR, MINILM, RESNET)),
+]
