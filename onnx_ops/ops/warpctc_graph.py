@@ -1,0 +1,186 @@
+"""CTC's loss and gradient as standard nodes: from logits to the folded recursion, and back."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnx_ops.graph import Size, Tensor, arange, as_tensor, cond, op, vector
+from onnx_ops.graph.idioms import assume_shape, full
+from onnx_ops.ops import ragged
+from onnx_ops.ops.warpctc_recursion import (
+    BLOCK,
+    LOG_ZERO,
+    in_linear_domain,
+    in_log_domain,
+    previous_rows,
+)
+
+# Up to here, a MatMul sums posteriors by class faster than ScatterElements does.
+_FEW_CLASSES = 128
+
+
+@dataclass(frozen=True)
+class _Fold:
+    """A batch in the layout of `warpctc_recursion`, with `half` frames in each column."""
+
+    half: Tensor
+    frames: Tensor  # [half, 2B]: rows of the logits as [T * B, C], and -1 for padding
+    classes: Tensor  # [rows, 2B]: labels, and the blank in dummy and padding rows
+    is_label: Tensor  # [rows, 2B]
+    skips: Tensor  # [rows, 2B]: whether the label differs from the one before
+    start: Tensor  # [rows, 2B]: true at the first blank
+    columns: Tensor  # [T, B]: the column that holds each frame
+    places: Tensor  # [T, B]: each frame's place among [2B * half]
+
+    def unfold(self, by_column: Tensor) -> Tensor:
+        """`[T, B, width]` from `[2B, half, width]`."""
+        count, half, width = by_column.sizes()
+        return by_column.reshape(count * half, width)[self.places]
+
+    def table(self, values: Tensor, padding: float) -> Tensor:
+        """`[half, 2B, width]` from `[T, B, width]`."""
+        steps, batch, width = values.sizes()
+        return ragged.take(values.reshape(steps * batch, width), self.frames, padding)
+
+
+def _mirrored(rows: Tensor) -> Tensor:
+    return op.Concat(rows, rows[::-1], axis=1)
+
+
+def _fold(classes: Tensor, label_lengths: Tensor, frames: Tensor, steps: Size, blank: int) -> _Fold:
+    batch = frames.size(0)
+    half = op.Max(op.Div(ragged.longest(frames) + (2 * BLOCK - 1), 2 * BLOCK), 1) * BLOCK
+    sequences, inward = arange(batch), arange(half)[:, None]
+    halves = [
+        op.Where(t < frames, t * batch + sequences, -1) for t in (inward, 2 * half - 1 - inward)
+    ]
+    time = arange(steps)[:, None]
+    columns = (time >= half).astype(np.int64) * batch + sequences
+    places = columns * half + op.Max(op.Min(time, 2 * half - 1 - time), 0)
+
+    classes, row = _mirrored(classes), arange(classes.size(0))[:, None]
+    first_rows = op.Concat(full([batch], 1, np.int64), row.size(0) - 1 - label_lengths, axis=0)
+    is_label, skips = ~op.Equal(classes, blank), ~op.Equal(classes, classes[previous_rows(classes)])
+    start = op.Equal(row, first_rows)
+    return _Fold(half, op.Concat(*halves, axis=1), classes, is_label, skips, start, columns, places)
+
+
+def ctc(
+    logits: Tensor, labels: Tensor, frames: Tensor, label_lengths: Tensor, blank: int
+) -> tuple[Tensor, Tensor]:
+    """`loss[B, 1]` and `warpctcgrad[T, B, C]`. `labels[B, L]` has the blank as its padding."""
+    steps, batch, class_count = logits.sizes()
+    is_label = ~op.Equal(labels, blank)
+    repeats = (op.Equal(labels[:, 1:], labels[:, :-1]) & is_label[:, 1:]).astype(np.int64).sum(1)
+    # A sequence with too few frames becomes an empty one, whose loss and gradient are 0.
+    fits = (label_lengths + repeats <= frames).astype(np.int64)
+    frames, label_lengths = frames * fits, label_lengths * fits
+    dummy = full([1, batch], blank, np.int64)
+    used = labels[:, : ragged.longest(label_lengths)].transpose(1, 0)
+    classes = op.Concat(dummy, (used - blank) * fits + blank, dummy, axis=0)
+    fold = _fold(classes, label_lengths, frames, steps, blank)
+
+    def finish(loss: Tensor, gradient: Tensor) -> list[Tensor]:
+        is_live = ((arange(steps)[:, None] < frames) & ~op.Equal(loss, np.inf)).unsqueeze(2)
+        broken = op.IsNaN(gradient[:, :, blank]).astype(np.int64).sum() > 0
+        # Where is several times slower than Mul, but only Where clears a NaN in the padding.
+        (masked,) = cond(
+            broken,
+            lambda: op.Where(is_live, gradient, 0),
+            lambda: gradient * is_live.astype(logits.dtype),
+        )
+        return [loss.astype(logits.dtype).unsqueeze(1), masked]
+
+    def few_classes() -> list[Tensor]:
+        probabilities = op.Softmax(logits, axis=2)
+        loss, posteriors = _align(fold, logits, probabilities, lambda x: x, fold.classes, blank)
+        one_hot = op.Equal(fold.classes.transpose(1, 0).unsqueeze(2), arange(class_count))
+        blank_hot = op.Equal(arange(class_count), blank).astype(logits.dtype)
+        by_class = posteriors @ (one_hot.astype(logits.dtype) - blank_hot)
+        return finish(loss, probabilities - fold.unfold(by_class) - blank_hot)
+
+    def many_classes() -> list[Tensor]:
+        probabilities = op.Softmax(logits, axis=2)
+        wanted = op.Expand(classes.transpose(1, 0), vector(steps, 1, 1))
+
+        def narrow(values: Tensor) -> Tensor:
+            return op.GatherElements(values, wanted, axis=2)
+
+        slots = _mirrored(op.Expand(arange(classes.size(0))[:, None], op.Shape(classes)))
+        loss, posteriors = _align(fold, logits, probabilities, narrow, slots, 0)
+        # The first row is a dummy of the blank's class, and takes the blank's posterior.
+        of_labels = fold.unfold(posteriors)[:, :, 1:]
+        updates = op.Concat(of_labels.sum(2, keepdims=True) - 1, -of_labels, axis=2)
+        targets = fold.classes.transpose(1, 0)[fold.columns]
+        return finish(
+            loss, op.ScatterElements(probabilities, targets, updates, axis=2, reduction="add")
+        )
+
+    def nothing() -> list[Tensor]:
+        return [full([batch, 1], 0, logits.dtype), full(op.Shape(logits), 0, logits.dtype)]
+
+    def something() -> list[Tensor]:
+        if isinstance(class_count, int):
+            return few_classes() if class_count <= _FEW_CLASSES else many_classes()
+        return cond(class_count <= _FEW_CLASSES, few_classes, many_classes)
+
+    loss, gradient = cond(ragged.longest(frames) > 0, something, nothing)
+    return assume_shape(loss, (logits.shape[1], 1)), assume_shape(gradient, logits.shape)
+
+
+def _align(
+    fold: _Fold,
+    logits: Tensor,
+    probabilities: Tensor,
+    narrow: Callable[[Tensor], Tensor],
+    slots: Tensor,
+    blank_slot: int,
+) -> tuple[Tensor, Tensor]:
+    """The float64 loss `[B]`, and the labels' posteriors `[2B, half, rows]`.
+
+    `narrow` keeps the classes that matter, and `slots` says where it puts each row's class.
+    """
+    dtype = logits.dtype
+    rows, count = slots.sizes()
+    table = fold.table(narrow(probabilities), padding=1)
+    width = table.size(2)
+    positions = slots + arange(count) * width
+    index = op.Where(fold.is_label, positions, -1).reshape(1, rows * count)
+
+    def by_row(values: Tensor, nothing: float) -> Tensor:
+        """`[half, rows * 2B]` from a table, with `nothing` in the rows that have no label."""
+        filler = full([fold.half, 1], nothing, np.float64)
+        flat = op.Concat(values.reshape(fold.half, count * width), filler, axis=1)
+        return op.GatherElements(
+            flat, op.Expand(index.astype(np.int32), vector(fold.half, 1)), axis=1
+        )
+
+    is_frame = fold.frames >= 0
+    blanks = table[:, :, blank_slot].astype(np.float64)
+    ratios = table.astype(np.float64) * (is_frame.astype(np.float64) / blanks).unsqueeze(2)
+    blocks = by_row(ratios, 0).reshape(op.Div(fold.half, BLOCK), BLOCK * rows, count)
+    shares, posteriors, in_range = in_linear_domain(blocks, fold.skips, fold.start, dtype)
+    # Softmax rounds to 0 what the log domain can still tell apart.
+    smallest = ragged.pick(table.min(0).reshape(count * width), positions).min()
+    trusted = in_range & (smallest > as_tensor(np.finfo(dtype).tiny * 1e3, dtype))
+
+    def by_column(posteriors: Tensor) -> Tensor:
+        return posteriors.reshape(fold.half * rows, count).transpose(1, 0)
+
+    def exactly() -> list[Tensor]:
+        logs = fold.table(narrow(op.LogSoftmax(logits, axis=2)), padding=0).astype(np.float64)
+        logs = op.Max(logs, LOG_ZERO)
+        in_padding = (~is_frame).astype(np.float64).unsqueeze(2) * LOG_ZERO
+        emissions = by_row(logs + in_padding, LOG_ZERO).reshape(fold.half, rows, count)
+        shares, posteriors = in_log_domain(
+            emissions, logs[:, :, blank_slot], fold.skips, fold.start, dtype
+        )
+        return [op.Where(shares < LOG_ZERO / 4, -np.inf, shares), by_column(posteriors)]
+
+    shares, posteriors = cond(
+        trusted, lambda: [shares + op.Log(blanks).sum(0), by_column(posteriors)], exactly
+    )
+    # Rounding can leave a certain label with a probability just above 1.
+    loss = op.Max(0.0 - shares.reshape(2, op.Div(count, 2)).sum(0), 0.0)
+    return loss, posteriors.reshape(count, fold.half, rows)
