@@ -1,0 +1,277 @@
+"""The commands `train-step` and `train`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich import progress
+from rich.console import Console
+
+from onnx_ops.cli.common import (
+    FAILED,
+    Model,
+    Output,
+    Plugins,
+    Provider,
+    Wrt,
+    about,
+    complain,
+    load_plugins,
+    say,
+)
+from onnx_ops.cli.training_options import (
+    Blank,
+    ClassAxis,
+    ClipNorm,
+    IgnoreIndex,
+    LabelSmoothing,
+    Layout,
+    LogitsLengths,
+    LossName,
+    Momentum,
+    Of,
+    OptimizerName,
+    Rate,
+    UpdateBatchNorm,
+    Warmup,
+    WeightDecay,
+    file_option,
+)
+from onnx_ops.errors import InputError
+
+if TYPE_CHECKING:
+    from onnx_ops.training.fitting import Run
+
+
+def train_step(
+    model: Model,
+    output: Output,
+    loss: LossName,
+    of: Of = None,
+    wrt: Wrt = None,
+    layout: Layout = None,
+    blank: Blank = 0,
+    logits_lengths: LogitsLengths = None,
+    class_axis: ClassAxis = None,
+    ignore_index: IgnoreIndex = -100,
+    label_smoothing: LabelSmoothing = 0.0,
+    optimizer: OptimizerName = "adamw",
+    lr: Rate = 1e-3,
+    weight_decay: WeightDecay = None,
+    momentum: Momentum = 0.9,
+    clip_norm: ClipNorm = None,
+    warmup_steps: Warmup = 0,
+    total_steps: Annotated[
+        int | None, typer.Option(help="Lower the learning rate along a cosine, to 0 at this step.")
+    ] = None,
+    update_batch_norm: UpdateBatchNorm = False,
+    update_output: Annotated[
+        Path | None, file_option("Write the update here, and only the gradients to --output.")
+    ] = None,
+    initial_state: Annotated[
+        Path | None,
+        file_option(
+            "Move the inputs' defaults to this safetensors file, as onnxruntime-web needs."
+        ),
+    ] = None,
+    plugins: Plugins = None,
+) -> None:
+    """Write a training step as an ONNX file: loss, gradients and the optimiser's update."""
+    from onnx_ops import Loss, Optimizer, Schedule, save
+    from onnx_ops.graph.files import load
+    from onnx_ops.training.checkpoints import write_arrays
+    from onnx_ops.training.problem import pose
+    from onnx_ops.training.step import detach_defaults, step_model
+    from onnx_ops.training.update import Recipe
+
+    load_plugins(plugins)
+    _check_outputs([output, update_output, initial_state], model)
+    chosen = Loss(
+        loss,
+        layout=layout,
+        blank=blank,
+        logits_lengths=logits_lengths,
+        class_axis=class_axis,
+        ignore_index=ignore_index,
+        label_smoothing=label_smoothing,
+    )
+    recipe = Recipe.of(
+        Optimizer(optimizer.lower(), weight_decay=weight_decay, momentum=momentum),
+        clip_norm,
+        Schedule(warmup_steps=warmup_steps, total_steps=total_steps),
+    )
+    parts = (
+        {output: None} if update_output is None else {output: "gradients", update_output: "update"}
+    )
+    with about(model):
+        problem = pose(load(model), chosen, of, wrt or None, update_batch_norm)
+        files = {path: step_model(problem, recipe, lr, part) for path, part in parts.items()}
+    if initial_state is not None:
+        defaults = {k: v for file in files.values() for k, v in detach_defaults(file).items()}
+        write_arrays(initial_state, defaults, {})
+    for path, file in files.items():
+        save(file, path)
+    needed = ", ".join(str(x.name) for x in problem.inputs if x.data is None)
+    say(f"Wrote {' and '.join(map(str, files))}: {len(problem.weights)} tensors change.")
+    say(f"A batch has the inputs {needed}.")
+
+
+def train(
+    model: Model,
+    output: Output,
+    data: Annotated[Path, file_option("An .npz file with an array of samples for each input.")],
+    loss: LossName,
+    eval_data: Annotated[
+        Path | None, file_option("Held-out samples, in place of --holdout.")
+    ] = None,
+    holdout: Annotated[
+        float, typer.Option(min=0, max=0.9, help="The share of --data to hold out.")
+    ] = 0.1,
+    batch_size: Annotated[
+        int | None, typer.Option(min=1, help="Default: the model's fixed one, else 32.")
+    ] = None,
+    epochs: Annotated[
+        int | None, typer.Option(min=1, help="Passes over the data. Default: 1.")
+    ] = None,
+    steps: Annotated[int | None, typer.Option(min=1, help="Updates, in place of --epochs.")] = None,
+    accumulate: Annotated[int, typer.Option(min=1, help="Batches in each update.")] = 1,
+    seed: Annotated[int, typer.Option(min=0, help="Fixes the split and the order.")] = 0,
+    of: Of = None,
+    wrt: Wrt = None,
+    layout: Layout = None,
+    blank: Blank = 0,
+    logits_lengths: LogitsLengths = None,
+    class_axis: ClassAxis = None,
+    ignore_index: IgnoreIndex = -100,
+    label_smoothing: LabelSmoothing = 0.0,
+    optimizer: OptimizerName = "adamw",
+    lr: Rate = 1e-3,
+    weight_decay: WeightDecay = None,
+    momentum: Momentum = 0.9,
+    clip_norm: ClipNorm = None,
+    warmup_steps: Warmup = 0,
+    cosine: Annotated[
+        bool, typer.Option("--cosine", help="Lower the learning rate to 0 by the last step.")
+    ] = False,
+    update_batch_norm: UpdateBatchNorm = False,
+    checkpoint: Annotated[
+        Path | None, file_option("Default: the output's name, ending in .checkpoint.safetensors.")
+    ] = None,
+    checkpoint_every: Annotated[
+        int | None, typer.Option(min=1, metavar="STEPS", help="Default: once a minute.")
+    ] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on from the checkpoint.")] = False,
+    plot: Annotated[Path | None, file_option("Draw the loss curve to this PNG.")] = None,
+    provider: Provider = "cpu",
+    threads: Annotated[int | None, typer.Option(min=1, help="Default: one for each core.")] = None,
+    plugins: Plugins = None,
+) -> None:
+    """Fine-tune a model on .npz data, and write the same model with new weights."""
+    from onnx_ops import Loss, Optimizer, Schedule, Trainer
+    from onnx_ops.training.batches import declared_inputs
+    from onnx_ops.training.dataset import Dataset
+    from onnx_ops.training.fitting import Run, loss_plotter
+
+    load_plugins(plugins)
+    checkpoint = checkpoint or output.parent / f"{output.stem}.checkpoint.safetensors"
+    _check_outputs([output, checkpoint, plot], model, data, eval_data)
+    if epochs and steps:
+        raise InputError("give --epochs or --steps, not both")
+    draw = loss_plotter() if plot else None
+    chosen = Loss(
+        loss,
+        layout=layout,
+        blank=blank,
+        logits_lengths=logits_lengths,
+        class_axis=class_axis,
+        ignore_index=ignore_index,
+        label_smoothing=label_smoothing,
+    )
+    with about(model):
+        inputs = declared_inputs(model, chosen, of)
+    samples, held_out = Dataset.read(data, inputs, batch_size), None
+    order = {"data": samples.digest(), "seed": seed, "batch size": samples.batch_size}
+    if eval_data is not None:
+        held_out = Dataset.read(eval_data, inputs, batch_size)
+    elif holdout:
+        samples, held_out = samples.split(holdout, seed)
+    if not samples.batches_per_epoch:
+        raise InputError("too few samples are left for one batch", node=str(data))
+    steps = steps or -(-(epochs or 1) * samples.batches_per_epoch // accumulate)
+    with about(model):
+        trainer = Trainer(
+            model,
+            loss=chosen,
+            optimizer=Optimizer(optimizer.lower(), weight_decay=weight_decay, momentum=momentum),
+            lr=lr,
+            clip_norm=clip_norm,
+            wrt=wrt or None,
+            of=of,
+            schedule=Schedule(warmup_steps=warmup_steps, total_steps=steps if cosine else None),
+            update_batch_norm=update_batch_norm,
+            accumulate=accumulate,
+            provider=provider,
+            threads=threads,
+        )
+    order["held-out share"] = len(samples.rows)
+    run = Run(trainer, samples, seed, steps * accumulate, checkpoint, order)
+    if resume and checkpoint.exists():
+        run.resume()
+        say(f"Resuming after batch {trainer.batches}.")
+    elif resume:
+        say(f"There is no {checkpoint}, so training starts from the beginning.")
+    else:
+        run.protect_checkpoint()
+
+    def evaluate(when: str) -> None:
+        if held_out is not None:
+            with about(eval_data or data):
+                scores = trainer.evaluate(held_out.in_order())
+            listed = ", ".join(f"{k.replace('_', ' ')} {v:.4g}" for k, v in scores.items())
+            say(f"Held out ({len(held_out.rows)} samples), {when}: {listed}")
+
+    evaluate("before")
+    with about(data):
+        _train_with_progress(run, checkpoint_every and checkpoint_every * accumulate)
+    if not trainer.steps:
+        complain("No step had a finite gradient, so nothing was learnt. Look for NaN in the data.")
+        raise typer.Exit(FAILED)
+    trainer.save(output)
+    evaluate("after")
+    if trainer.skipped_steps:
+        say(f"Steps skipped for a gradient that was not finite: {trainer.skipped_steps}")
+    if trainer.too_short:
+        say(f"Samples seen that had too few frames for their labels: {trainer.too_short}")
+    if draw is not None and plot is not None:
+        draw(run.losses, plot)
+    say(f"Wrote {output} after {trainer.steps} steps.")
+
+
+def _check_outputs(outputs: list[Path | None], model: Path, *others: Path | None) -> None:
+    from onnx_ops.graph.files import refuse_overwrite
+
+    paths = [path.resolve() for path in outputs if path is not None]
+    for path in filter(None, outputs):
+        refuse_overwrite(path, model, *others)
+        if paths.count(path.resolve()) > 1:
+            raise InputError(f"two of the files to write are both {path}")
+
+
+def _train_with_progress(run: "Run", checkpoint_every: int | None) -> None:
+    columns = [
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TextColumn("{task.description}"),
+        progress.TimeRemainingColumn(),
+        progress.TextColumn("left"),
+    ]
+    try:
+        with progress.Progress(*columns, console=Console(stderr=True), refresh_per_second=2) as bar:
+            task = bar.add_task("", total=run.batches, completed=run.trainer.batches)
+            run.train(
+                checkpoint_every,
+                lambda loss: bar.update(task, advance=1, description=f"loss {loss:.4g}"),
+            )
+    except KeyboardInterrupt:
+        complain(f"Stopped after batch {run.trainer.batches}. Add --resume to go on.")
+        raise
