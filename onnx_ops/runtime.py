@@ -40,14 +40,19 @@ def session_options(threads: int | None = None) -> ort.SessionOptions:
     return options
 
 
-def device(provider: str) -> str:
-    """The device name of a provider that this onnxruntime has."""
+def provider_name(provider: str) -> str:
+    """A key of `PROVIDERS`, from that or from onnxruntime's own name, in any letter case."""
     name = str(provider).lower()
     name = next((key for key, full in PROVIDERS.items() if full.lower() == name), name)
     if name not in PROVIDERS:
         remedy = suggest(name, PROVIDERS) or 'Use "cpu" or "cuda"'
         raise InputError(f"there is no provider {provider!r}", remedy=remedy)
-    if PROVIDERS[name] not in ort.get_available_providers():
+    return name
+
+
+def device(provider: str) -> str:
+    """The device name of a provider that this onnxruntime has."""
+    if PROVIDERS[name := provider_name(provider)] not in ort.get_available_providers():
         raise ProviderError(
             f"CUDA is not available: this onnxruntime {ort.__version__} was built without it",
             remedy="Uninstall onnxruntime, then install onnxruntime-gpu",

@@ -1,0 +1,66 @@
+"""The `onnx-ops` command: arguments and printing only.
+
+Commands import the library inside their functions, so that `--help` need not load onnx.
+"""
+
+import logging
+import os
+import sys
+import warnings
+from importlib.metadata import version
+from typing import Annotated, Any
+
+import typer
+
+from onnx_ops.cli import models, operators, training, validation
+from onnx_ops.cli.common import UNUSABLE, complain, say
+from onnx_ops.errors import OnnxOpsError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None)
+app.command("list")(operators.list_operators)
+app.command("export")(operators.export)
+app.command("params")(models.params)
+app.command("grad")(models.grad)
+app.command("validate")(validation.validate)
+app.command("train-step")(training.train_step)
+app.command("train")(training.train)
+app.command("to-float32")(models.to_float32)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        say(f"onnx-ops {version('onnx-ops')}")
+        raise typer.Exit
+
+
+@app.callback(context_settings={"help_option_names": ["-h", "--help"]})
+def options(
+    _: Annotated[
+        bool,
+        typer.Option(
+            "--version", help="Print the version.", callback=_print_version, is_eager=True
+        ),
+    ] = False,
+) -> None:
+    """Gradients, fine-tuning and sequence operators for ONNX files, on stock onnxruntime.
+
+    Exit status: 0 fine, 1 a check failed, 2 unusable arguments or input.
+    """
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    complain(f"warning: {message}")
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Run one command, and exit with its status."""
+    logging.getLogger("onnx_ir").setLevel(logging.ERROR)  # we report the same faults ourselves
+    with warnings.catch_warnings():
+        warnings.showwarning = _show_warning
+        try:
+            typer.main.get_command(app).main(arguments, prog_name="onnx-ops")
+        except (OnnxOpsError, OSError, MemoryError) as error:
+            if os.environ.get("ONNX_OPS_TRACEBACK"):
+                raise
+            complain(f"error: {str(error) or 'there is not enough memory'}")
+            sys.exit(UNUSABLE)

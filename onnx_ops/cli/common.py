@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.console import Console
@@ -14,12 +14,20 @@ from rich.table import Table
 
 from onnx_ops.errors import InputError, OnnxOpsError, ProviderError
 
+if TYPE_CHECKING:
+    import onnx
+    import onnx_ir as ir
+
 FAILED, UNUSABLE = 1, 2
 
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx file. It is not changed.")]
 Output = Annotated[Path, typer.Option("-o", "--output", metavar="FILE", help="The file to write.")]
 Provider = Annotated[
     str, typer.Option(metavar="cpu|cuda", help="Where to run. It never falls back in silence.")
+]
+LoadOn = Annotated[
+    str | None,
+    typer.Option("--provider", metavar="cpu|cuda", help="Write it only if it loads there."),
 ]
 Plugins = Annotated[
     list[str] | None,
@@ -78,6 +86,16 @@ def about(path: Path) -> Iterator[None]:
         if str(path) not in str(error) and not isinstance(error, ProviderError):
             error.args = (f"{path}: {error}",)
         raise
+
+
+def write_model(model: "onnx.ModelProto | ir.Model", path: Path, provider: str | None) -> None:
+    from onnx_ops.graph.files import save
+
+    if provider is not None:
+        from onnx_ops.runtime import session
+
+        session(model, provider)
+    save(model, path)
 
 
 def load_plugins(plugins: Sequence[str] | None) -> None:

@@ -8,9 +8,10 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_ops.errors import InputError, suggest
+from onnx_ops.graph.checks import opsets
 from onnx_ops.graph.files import ModelLike, load
 from onnx_ops.validation.reference.kernels import widen
-from onnx_ops.validation.reference.steps import Body, Context, Frame, Step, Values
+from onnx_ops.validation.reference.steps import Body, Context, Frame, Step, Values, moved
 
 
 class Evaluator:
@@ -22,8 +23,7 @@ class Evaluator:
     def __init__(self, model: ModelLike, *, time_limit: float = float("inf")) -> None:
         self.model, self.time_limit = load(model), time_limit
         self._context = Context(self.model)
-        opsets = {"" if k == "ai.onnx" else k: v for k, v in self.model.opset_imports.items()}
-        self._main = Body(self.model.graph, Frame(self._context, opsets))
+        self._main = Body(self.model.graph, Frame(self._context, opsets(self.model)))
         self.steps = self._main.steps
         self._named = {
             str(value.name): value
@@ -48,16 +48,16 @@ class Evaluator:
     ) -> dict[str, Any]:
         """Only the nodes that `outputs` need are evaluated."""
         wanted = list(self.model.graph.outputs if outputs is None else map(self.value, outputs))
-        moved = {self.value(name): shift for name, shift in (shifts or {}).items()}
-        values = self.start(feeds, moved)
-        self.advance(self.needed(wanted), values, moved, keep=wanted)
+        by_value = {self.value(name): shift for name, shift in (shifts or {}).items()}
+        values = self.start(feeds, by_value)
+        self.advance(self.needed(wanted), values, by_value, keep=wanted)
         return {str(value.name): widen(values[value]) for value in wanted}
 
     def start(self, feeds: Mapping[str, Any], shifts: Mapping[ir.Value, Any]) -> Values:
         """The initializers and the inputs."""
         values = {value: self._context.stored(value) for value in self._main.stored}
         values |= {self.value(name): widen(array) for name, array in feeds.items()}
-        return values | {x: np.asarray(widen(values[x]) + shifts[x]) for x in shifts if x in values}
+        return values | {x: moved(values[x], shifts[x]) for x in shifts if x in values}
 
     def needed(self, wanted: Iterable[ir.Value]) -> list[Step]:
         values, steps = set(wanted), []
@@ -74,7 +74,7 @@ class Evaluator:
         shifts: Mapping[ir.Value, Any],
         *,
         keep: Iterable[ir.Value] | None = None,
-        after: Callable[[Step, Values], None] | None = None,
+        after: Callable[[Step, Values, moved], None] | None = None,
     ) -> None:
         """Run `steps` on `values`. With `keep`, other tensors are dropped after their last use."""
         self._context.shifts = shifts

@@ -5,6 +5,17 @@ from typing import Any
 
 import onnx_ir as ir
 
+from onnx_ops.ops import OPERATORS
+from onnx_ops.ops.differentiation import DOMAIN
+
 
 def operator_reference(node: ir.Node, attrs: Mapping[str, Any]) -> Callable[..., Any] | None:
-    return None
+    """The node's body is not read, so a body that was changed differs from this."""
+    if node.domain != DOMAIN or (operator := OPERATORS.get(node.op_type)) is None:
+        return None
+
+    def run(*inputs: Any) -> tuple[Any, ...]:
+        arrays = {slot.name: x for slot, x in zip(operator.inputs, inputs, strict=False)}
+        return tuple(operator.reference(arrays, **attrs).values())
+
+    return run

@@ -29,7 +29,7 @@ _MIN_WIDENED_SIZE = 9
 _BY_FUNCTION_BODY = frozenset(["CausalConvWithState", "LinearAttention"])
 
 
-class NoReference(OnnxOpsError):  # noqa: N818
+class NoReference(OnnxOpsError):
     """NumPy cannot evaluate a node, so there is nothing to compare with."""
 
 
@@ -49,7 +49,7 @@ class Context:
         return self._stored[value]
 
     def shifted(self, value: ir.Value, array: Any) -> Any:
-        return np.asarray(widen(array) + self.shifts[value]) if value in self.shifts else array
+        return moved(array, self.shifts[value]) if value in self.shifts else array
 
 
 @dataclass(frozen=True)
@@ -102,6 +102,16 @@ class Step:
             array = np.asarray(result) if isinstance(result, np.generic) else result
             values[value] = self.frame.context.shifted(value, array)
 
+    @property
+    def is_random(self) -> bool:
+        """Whether the node, or one inside it, may draw random numbers."""
+        function = self.frame.context.model.functions.get(self.node.op_identifier())
+        bodies = [*self.bodies.values(), *([Body(function, self.frame)] if function else [])]
+        if self.node.op_type == "Dropout":
+            return len(self.inputs) > 2 and self.inputs[2] is not None
+        inside = any(step.is_random for body in bodies for step in body.steps)
+        return inside or self.node.op_type in RANDOM_OPS
+
     @cached_property
     def call(self) -> Call:
         attrs = {} if self.schema is None else dict(attribute_defaults(self.schema))
@@ -127,8 +137,7 @@ class Step:
 
     def _inlined(self, function: ir.Function) -> Callable[..., Any]:
         defaults = {k: attr for k, attr in function.attributes.items() if attr.value is not None}
-        opsets = {**function.opset_imports, **self.frame.opsets}
-        body = Body(function, replace(self.frame, opsets=opsets, call_attrs=defaults | self.attrs))
+        body = Body(function, replace(self.frame, call_attrs=defaults | self.attrs))
         return partial(body.run, {})
 
     def _proto(self) -> onnx.NodeProto:
@@ -193,6 +202,11 @@ class Body:
         for step in self.steps:
             step.run(values)
         return tuple(values[value] for value in self.graph.outputs)
+
+
+def moved(array: Any, shift: Any) -> Any:
+    """A shift of plain zero only widens, without copying what is float64 already."""
+    return widen(array) if np.isscalar(shift) and not shift else np.asarray(widen(array) + shift)
 
 
 def _array(tensor: ir.TensorProtocol) -> Any:

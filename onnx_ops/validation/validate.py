@@ -1,0 +1,209 @@
+"""Run the checks on a model, in order."""
+
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+import onnx_ir as ir
+
+from onnx_ops import runtime
+from onnx_ops.errors import InputError, OnnxOpsError, ProviderError
+from onnx_ops.graph.files import ModelLike, describe, load
+from onnx_ops.training.gradient import gradient_ir
+from onnx_ops.training.parameters import parameters
+from onnx_ops.validation import cuda, hazards, parity
+from onnx_ops.validation.cases import Inputs, given_cases
+from onnx_ops.validation.finite import check_finite, is_finite
+from onnx_ops.validation.generate import CannotGenerate, Generator
+from onnx_ops.validation.gradients import check_gradients
+from onnx_ops.validation.objective import Objective
+from onnx_ops.validation.reference import NoReference
+from onnx_ops.validation.report import Check, Report
+from onnx_ops.validation.roles import loss_inputs
+from onnx_ops.validation.sandbox import RunError, sandbox
+from onnx_ops.validation.sizes import Search
+from onnx_ops.validation.subject import Arrays, Case, Subject
+from onnx_ops.validation.worker import Target
+
+
+def validate(
+    model: ModelLike,
+    inputs: Inputs = None,
+    *,
+    gradients: bool = False,
+    provider: str = "cpu",
+    dims: Mapping[str, int] | None = None,
+    cuda_kernels: bool = False,
+    timeout: float = 60,
+) -> Report:
+    """Check a model's structure, its outputs against NumPy and, on request, its gradients.
+
+    The gradients of one of our gradient files are always checked. `inputs` is a dict of arrays,
+    an .npz file, a `test_data_set_N` folder, or a list of those. Without it, inputs are generated,
+    and `dims` fixes the sizes of dynamic axes. `timeout` is in seconds, for one pass over the model.
+    A fault is a failed check in the report; only unusable input raises.
+    """
+    if not isinstance(timeout, int | float) or not 0 < timeout < 1e6:
+        raise InputError(f"`timeout` must be a positive number of seconds, not {timeout!r}")
+    provider, loaded = runtime.provider_name(provider), load(model)
+    path = os.path.abspath(model) if isinstance(model, str | os.PathLike) else None  # noqa: PTH100
+    with sandbox(timeout, in_process=runtime.has_python_ops(loaded)) as box:
+        subject = Subject(loaded, path, box)
+        generator = Generator(subject)
+        cotangents = [name for name, role in generator.roles.items() if role.kind == "cotangent"]
+        given = given_cases(inputs, subject.model, [*cotangents, *loss_inputs(loaded)])
+        search = Search(generator, dict(dims or {}))
+        run = _Validation(subject, search, provider, gradients, cuda_kernels or provider == "cuda")
+        return Report(describe(model), list(run.checks(given)))
+
+
+@dataclass
+class _Validation:
+    subject: Subject
+    search: Search
+    provider: str
+    gradients: bool
+    cuda_kernels: bool
+
+    def checks(self, given: list[Case]) -> Iterator[Check]:
+        subject = self.subject
+        yield self._structure()
+        yield from hazards.check_hazards(subject.model)
+        try:
+            subject.box.open(Target(subject.path))
+        except RunError as error:
+            yield from hazards.check_versions(subject.model, subject.box)
+            yield Check("load", "failed", str(error))
+            yield from self._skipped("the model does not load")
+            return
+        yield Check("load", "passed", "onnxruntime loads it on the CPU")
+        if self.cuda_kernels:
+            yield from cuda.check_kernels(subject.model)
+        if self.provider != "cpu":
+            try:
+                runtime.device(self.provider)
+                subject.box.open(Target(subject.path, self.provider))
+            except (ProviderError, RunError) as error:
+                yield Check("provider", "failed", str(error))
+                yield from self._skipped("it does not load on CUDA")
+                return
+            yield Check("provider", "passed", "CUDA is active")
+        try:
+            cases, findings = self._cases(given)
+        except CannotGenerate as error:
+            yield Check("run", "skipped", f"{error}. Supply inputs with --inputs")
+            yield from self._skipped("there are no inputs")
+            return
+        except RunError as error:
+            yield Check("run", "failed", str(error))
+            yield from self._skipped("the model does not run")
+            return
+        yield from findings
+        for case in cases:
+            yield from _labelled(self._on_case(case), case)
+        if self.gradients and subject.manifest is None:
+            yield from self._own_gradients(cases)
+
+    def _structure(self) -> Check:
+        model = self.subject.model
+        try:
+            self.subject.box.check(self.subject.path)
+        except RunError as error:
+            # onnxruntime accepts much that the checker does not, and loading is checked next.
+            return Check("structure", "warning", f"onnx.checker objects: {error}")
+        return Check("structure", "passed", f"valid ONNX, with {len(model.graph)} nodes")
+
+    def _skipped(self, reason: str) -> Iterator[Check]:
+        wanted = self.gradients or self.subject.manifest is not None
+        for name in ["finite", "numpy", *["gradients"] * wanted]:
+            yield Check(name, "skipped", reason)
+
+    def _cases(self, given: list[Case]) -> tuple[list[Case], list[Check]]:
+        if given:
+            return [self.search.complete(case) for case in given], []
+        cases, findings = self.search.cases()
+        if spoilt := [case for case in cases if not is_finite(list(case.outputs.values()))]:
+            # A model may rightly take the logarithm or the root of its input.
+            self.search.generator.positive = True
+            retried, found = self.search.cases()
+            if all(is_finite(list(case.outputs.values())) for case in retried):
+                cause = check_finite(self.subject, spoilt[0])
+                message = f"with negative inputs, {cause.message}. Positive ones are used instead"
+                return retried, [*found, replace(cause, status="warning", message=message)]
+        return cases, findings
+
+    def _on_case(self, case: Case) -> Iterator[Check]:
+        subject = self.subject
+        yield check_finite(subject, case)
+        if case.expected:
+            yield parity.check_expected(case)
+        yield from _against_numpy(subject, case)
+        if self.provider != "cpu":
+            yield cuda.check_placement(subject, case, self.provider)
+            yield parity.check_cuda(subject, case, self.provider)
+
+    def _own_gradients(self, cases: list[Case]) -> Iterator[Check]:
+        """Build the gradient graph for all weights and float inputs, and check that."""
+        model = self.subject.model
+        inputs = [x for x in model.graph.inputs if x.const_value is None and _holds_floats(x)]
+        try:
+            wrt = [*parameters(model), *(str(value.name) for value in inputs)]
+            with warnings.catch_warnings(action="ignore"):  # an input may feed another output
+                derived = Subject(gradient_ir(model, wrt=wrt or None), None, self.subject.box)
+        except OnnxOpsError as error:
+            yield Check("gradients", "failed", f"the gradient graph cannot be built: {error}")
+            return
+        search = Search(Generator(derived), {})
+        for case in cases:
+            yield from _labelled(self._on_derived_case(search, case), case)
+
+    def _on_derived_case(self, search: Search, original: Case) -> Iterator[Check]:
+        derived = search.generator.subject
+        feeds = {k: x for k, x in original.feeds.items() if k in search.generator.roles}
+        case = search.complete(Case(original.label, feeds))
+        checks = [check_finite(derived, case), *_against_numpy(derived, case, self.subject)]
+        for check in checks:
+            if check.name == "gradients":
+                yield check
+            elif check.status != "passed":
+                yield replace(
+                    check, name="gradients", message=f"in the gradient graph, {check.message}"
+                )
+
+
+def _holds_floats(value: ir.Value) -> bool:
+    return isinstance(value.type, ir.TensorType) and value.type.dtype.is_floating_point()
+
+
+def _labelled(checks: Iterator[Check], case: Case) -> Iterator[Check]:
+    try:
+        for check in checks:
+            yield replace(check, case=case.label)
+    except RunError as error:
+        yield Check("run", "failed", f"{error}. The remaining checks did not run", case=case.label)
+
+
+def _against_numpy(subject: Subject, case: Case, source: Subject | None = None) -> Iterator[Check]:
+    """One pass in float64 serves both checks. `source` is the model that `subject` derives from."""
+    manifest, objective = subject.manifest, None
+    reference: Arrays | None = None
+    try:
+        if manifest is None:
+            reference = subject.evaluator.run(case.feeds)
+        else:
+            objective = Objective(subject.evaluator, manifest, case.feeds)
+            reference = objective.outputs
+    except NoReference as error:
+        yield parity.check_numpy(subject, case, None)
+        if manifest is not None:
+            yield Check("gradients", "skipped", str(error), error.node)
+        return
+    yield parity.check_numpy(subject, case, reference)
+    if objective is not None:
+        try:
+            if source is not None:
+                yield from parity.check_same_function(source, case, reference)
+            yield from check_gradients(subject, case, objective)
+        except NoReference as error:
+            yield Check("gradients", "skipped", str(error), error.node)
