@@ -1,0 +1,54 @@
+"""sequence_expand_as and its gradient."""
+
+import numpy as np
+
+from onnx_ops.graph import Tensor
+from onnx_ops.graph.facts import Array
+from onnx_ops.ops import ragged, ragged_hooks, ragged_numpy
+from onnx_ops.ops.definition import operator
+from onnx_ops.ops.sampling import Draw
+
+
+@operator(
+    inputs={"x": "number[B,...]", "ref_offsets": "int64[B+1]"}, outputs={"out": "number[N,...]"}
+)
+def sequence_expand_as(x: Array, ref_offsets: Array) -> Array:
+    """Repeat row `i` as often as reference sequence `i` is long, which may be never.
+
+    The output's offsets are `ref_offsets`. `x` has a rank of at least 2.
+    """
+    return np.repeat(x, np.diff(ref_offsets), axis=0)
+
+
+@sequence_expand_as.gradient
+def sequence_expand_as_grad(ref_offsets: Array, out_grad: Array) -> Array:
+    """The gradient of `sequence_expand_as`: the sum over each row's copies."""
+    return ragged_numpy.segment_sum(out_grad, ref_offsets)
+
+
+@sequence_expand_as.graph
+def _graph(x: Tensor, ref_offsets: Tensor) -> Tensor:
+    return x[ragged.sequence_ids(ref_offsets)]
+
+
+@sequence_expand_as_grad.graph
+def _grad_graph(ref_offsets: Tensor, out_grad: Tensor) -> Tensor:
+    return ragged.segment_sum(out_grad, ref_offsets)
+
+
+sequence_expand_as.guards(ragged_hooks.check_row_rank)
+
+
+@sequence_expand_as.guards
+def _check(ref_offsets: Tensor) -> dict[str, Tensor]:
+    return {"ref_offsets": ragged.checked_offsets(ref_offsets, name="ref_offsets")}
+
+
+@sequence_expand_as_grad.guards
+def _check_grad(ref_offsets: Tensor, out_grad: Tensor) -> dict[str, Tensor]:
+    return {"ref_offsets": ragged.checked_offsets(ref_offsets, out_grad.size(0), "ref_offsets")}
+
+
+@sequence_expand_as.sampler
+def _sample(draw: Draw) -> dict[str, Array]:
+    return {"ref_offsets": draw.offsets(draw.sizes["B"], 2 * draw.sizes["B"])}
