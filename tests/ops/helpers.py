@@ -1,0 +1,102 @@
+"""Run exported operators, and read Paddle's recorded cases."""
+
+import json
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import onnxruntime as ort
+
+import onnx_ops
+from onnx_ops.ops.python_op import PYTHON_DOMAIN
+
+VECTORS = Path(__file__).parent / "vectors"
+# tests/ops/conftest.py sets this from --provider.
+SETTINGS = {"provider": "cpu"}
+
+
+def run_model(model, feeds):
+    return run_session(open_session(model), feeds)
+
+
+def open_session(model):
+    """A plain InferenceSession, unless the model has Python ops or the tests run on CUDA."""
+    provider = SETTINGS["provider"]
+    if provider != "cpu" or any(x.domain == PYTHON_DOMAIN for x in model.opset_import):
+        return onnx_ops.session(model, provider, threads=1)
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = 1
+    options.log_severity_level = 4
+    return ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+
+
+def run_session(session, feeds):
+    results = session.run(None, {name: np.asarray(x) for name, x in feeds.items()})
+    return dict(zip((x.name for x in session.get_outputs()), results, strict=True))
+
+
+def run(name, inputs, *, cotangent=None, impl="graph", **attrs):
+    """The outputs of the exported operator by name, and with a `cotangent` its gradients too."""
+    kinds = tuple((key, np.asarray(x).dtype.name, np.ndim(x)) for key, x in inputs.items())
+    operator = onnx_ops.ops.OPERATORS[name]
+    settings = tuple(operator.check_attrs(attrs).items())
+    session = _session(operator, kinds, cotangent is not None, impl, settings)
+    seed = {} if cotangent is None else {f"{operator.outputs[0].name}_grad": cotangent}
+    return run_session(session, inputs | seed)
+
+
+@cache
+def _session(operator, kinds, grad, impl, attrs):
+    # Examples of size 1, so that a size that was baked into the file would show.
+    examples = {name: np.zeros([1] * rank, dtype) for name, dtype, rank in kinds}
+    model = onnx_ops.export_op(operator.name, examples, grad=grad, impl=impl, **dict(attrs))
+    return open_session(model)
+
+
+def assert_close(actual, expected, tolerance=None):
+    """Same type and shape, and `|error| / (1 + |value|)` within the type's rounding."""
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    if tolerance is None:
+        tolerance = {"float32": 1e-5, "float64": 1e-10}.get(expected.dtype.name, 0)
+    np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance)
+
+
+def assert_all_close(actual, expected, tolerance=None):
+    for name, value in expected.items():
+        assert_close(actual[name], value, tolerance)
+
+
+def central_difference(function, arrays, name, direction, step=1e-6):
+    """The derivative of the scalar `function(arrays)` as `arrays[name]` moves along `direction`."""
+    ahead, behind = (function(arrays | {name: arrays[name] + s * direction}) for s in (step, -step))
+    return (ahead - behind) / (2 * step)
+
+
+@dataclass
+class Case:
+    name: str
+    attrs: dict
+    inputs: dict
+    outputs: dict
+    cotangents: dict
+    gradients: dict
+
+
+@cache
+def paddle_cases(operator):
+    with np.load(VECTORS / f"{operator}.npz", allow_pickle=False) as file:
+        arrays = dict(file)
+
+    def under(prefix):
+        return {k.removeprefix(prefix): x for k, x in arrays.items() if k.startswith(prefix)}
+
+    return [
+        Case(
+            name,
+            json.loads(str(arrays[f"{name}/attrs"])),
+            *(under(f"{name}/{part}/") for part in ("in", "out", "cotangent")),
+            {f"{key}_grad": x for key, x in under(f"{name}/grad/").items()},
+        )
+        for name in sorted({key.split("/")[0] for key in arrays})
+    ]
