@@ -40,20 +40,24 @@ def _weights_as_inputs(row):
 
 
 def check_first_derivatives(row):
+    """Each float output: with static axes, with dynamic ones, and in float64."""
     exposed = _weights_as_inputs(row)
     run, feeds = runner(exposed.model()), exposed.feeds()
     outputs = float_outputs(run(feeds))
     assert outputs and row.wrt, "the row has nothing to differentiate"
+    double = _in_float64(row)
     for of, y in outputs.items():
         cotangent = cotangent_for(y)
         static = gradients_of(row, of, cotangent)
         assert_right(run, feeds, of, cotangent, static, most=64)
         if row.dynamic:
             _assert_same(gradients_of(row, of, cotangent, dynamic=True), static)
+        if double is not None:
+            _assert_same(gradients_of(double, of, cotangent.astype(np.float64)), static)
 
 
-def check_float64(row):
-    """Where onnxruntime runs the row in float64, it runs the gradient too. Returns if it does."""
+def _in_float64(row):
+    """The row in float64, if onnxruntime runs that. It must then run the gradient too."""
 
     def widened(x):
         return replace(x, array=x.array.astype(np.float64)) if x.array.dtype == np.float32 else x
@@ -62,15 +66,8 @@ def check_float64(row):
     try:
         results = runner(double.model())(double.feeds())
     except Exception:  # no kernel, or a type that the row fixes
-        return False
-    of, y = next(iter(results.items()))
-    if getattr(y, "dtype", None) != np.float64:
-        return False
-    cotangent = cotangent_for(y)
-    _assert_same(
-        gradients_of(double, of, cotangent), gradients_of(row, of, np.float32(cotangent)[...])
-    )
-    return True
+        return None
+    return None if float_outputs(results) else double
 
 
 def _assert_same(found, expected):
@@ -85,7 +82,7 @@ def check_second_derivatives(row):
     row = _weights_as_inputs(row)
     feeds = row.feeds()
     of, y = next(iter(float_outputs(runner(row.model())(feeds)).items()))
-    model = onnx_ops.gradient(row.model(row.dynamic), of, row.wrt)
+    model = onnx_ops.gradient(row.model(), of, row.wrt)
     _join_outputs(model, [f"{name}_grad" for name in row.wrt], "joined")
     feeds[f"{of}_grad"] = cotangent_for(y)
     run, wrt = runner(model), [*row.wrt, f"{of}_grad"]

@@ -2,11 +2,12 @@
 
 import numpy as np
 import onnxruntime as ort
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 
 # Of the largest element of a gradient. float32 differences are good to about 1e-4.
 TOLERANCE = 1e-3
 # Tried in turn, since a large step may cross a kink and a small one drowns in rounding.
-STEPS = (2.0**-7, 2.0**-10, 2.0**-4, 2.0**-1)
+STEPS = (2.0**-7, 2.0**-10, 2.0**-4, 2.0**-13, 2.0**-1)
 
 
 def runner(model):
@@ -20,14 +21,16 @@ def runner(model):
 
 
 def cotangent_for(value):
-    return np.random.default_rng(7).uniform(-1, 1, value.shape).astype(value.dtype)
+    """Random, but 0 on infinities and NaNs, which have no derivative."""
+    weights = np.random.default_rng(7).uniform(-1, 1, value.shape)
+    return np.where(np.isfinite(value), weights, 0).astype(value.dtype)
 
 
 def mismatches(function, x, cotangent, claimed, *, at_kinks=False, most=None):
     """The flat positions where `claimed` is not d sum(function(x) * cotangent) / dx.
 
-    With `at_kinks`, any value between the two one-sided slopes is right. `most` limits the check
-    to that many elements: the largest claims and a random sample.
+    `at_kinks` allows for points where there is no derivative. `most` limits the check to about
+    that many elements: the largest claims and a random sample.
     """
     if claimed.shape != x.shape or claimed.dtype != x.dtype:
         return {"type": f"{claimed.dtype}{claimed.shape} for {x.dtype}{x.shape}"}
@@ -38,44 +41,42 @@ def mismatches(function, x, cotangent, claimed, *, at_kinks=False, most=None):
         positions = np.union1d(largest, np.random.default_rng(0).choice(x.size, most, False))
     slack = TOLERANCE * max(np.abs(claims[np.isfinite(claims)]).max(initial=0), 1e-2)
 
+    @np.errstate(all="ignore")
     def slope(position, step):
+        """NaN if the step leaves the function's domain, or changes its shape."""
         moved = x.copy()
-        moved.flat[position] += step * max(1, abs(x.flat[position]) / 8)
-        value = function(moved)
+        moved.flat[position] += step
+        try:
+            value = function(moved)
+        except (Fail, InvalidArgument):
+            return np.nan
         if value.shape != centre.shape:
             return np.nan
-        with np.errstate(all="ignore"):
-            unchanged = (value == centre) | (np.isnan(value) & np.isnan(centre))
-            change = np.where(unchanged, 0, value.astype(np.float64) - centre)
-            distance = float(moved.flat[position]) - float(x.flat[position])
-            return (change * cotangent).sum() / distance
+        change = np.where(cotangent == 0, 0, value.astype(np.float64) - centre)
+        return (change * cotangent).sum() / (np.float64(moved.flat[position]) - x.flat[position])
 
     wrong = {}
     for position in positions:
         claim, seen = claims[position], []
         for step in STEPS:
             left, right = slope(position, -step), slope(position, step)
-            seen.append((left, right))
+            seen.append(np.array([left, right]))
             if abs((left + right) / 2 - claim) <= slack:
                 break
         else:
-            if not (at_kinks and _within_kink(claim, *seen[:2], slack)):
+            if not (at_kinks and _is_subgradient(claim, *seen[:2], slack)):
                 wrong[int(position)] = f"{claim:.6g}, but the slopes are {np.round(seen[0], 6)}"
     return wrong
 
 
-def _within_kink(claim, coarse, fine, slack):
-    """Whether `claim` is a one-sided slope, or between two whose gap a finer step leaves open."""
-    if np.isnan([*coarse, *fine]).all():
-        return True  # the function has no value on either side
-    if np.isnan(fine).any():
-        return np.isfinite(claim) and _near_one_side(claim, coarse, fine, slack)
-    is_kink = abs(fine[0] - fine[1]) > abs(coarse[0] - coarse[1]) / 2
-    return is_kink and min(fine) - slack <= claim <= max(fine) + slack
-
-
-def _near_one_side(claim, coarse, fine, slack):
-    """At the edge of a domain. The change between the two steps bounds the finer one's error."""
-    first, second = np.nanmax(coarse), np.nanmax(fine)
-    diverges = abs(second) > 2 * abs(first)
-    return diverges or abs(claim - second) <= slack + abs(first - second)
+def _is_subgradient(claim, coarse, fine, slack):
+    """Whether `claim` is right where there is no derivative, given both slopes at two steps."""
+    # Across a jump or next to a pole, a slope grows as the step shrinks.
+    smooth = np.isfinite(fine) & (np.abs(fine) <= 2 * np.abs(coarse) + slack)
+    if not smooth.any():
+        return bool(np.isfinite(claim) or np.isnan(fine).all())
+    if not smooth.all():
+        error = np.abs(fine - coarse)[smooth].item()
+        return abs(claim - fine[smooth].item()) <= slack + error
+    is_kink = np.ptp(fine) > np.ptp(coarse) / 2
+    return is_kink and fine.min() - slack <= claim <= fine.max() + slack

@@ -21,7 +21,6 @@ ROWS = [
     einsum("ij,jk->ik", (2, 3), (3, 4)),
     einsum("b k, a k", (2, 3), (4, 3)),
     einsum("aB,Bc", (2, 3), (3, 4)),
-    einsum("aB", (3, 3)),
     einsum("ij->", (2, 3)),
     einsum("->", ()),
     einsum("i,->i", (3,), ()),

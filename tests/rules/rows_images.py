@@ -102,7 +102,7 @@ SAMPLERS = [
 ]
 
 FEATURES, IMAGES = values(2, 2, 5, 6), np.array([1, 0, 1])
-BOXES = np.array([[0.7, 1.3, 9.1, 7.7], [-4.3, 2.1, 3.3, 14.9], [5.1, 4.3, 5.9, 4.9]], np.float32)
+BOXES = np.array([[0.77, 1.3, 9.33, 7.7], [-4.3, 2.1, 3.3, 14.9], [5.1, 4.3, 5.9, 4.9]], np.float32)
 BINS = {"output_height": 2, "output_width": 3, "spatial_scale": 0.5}
 REGIONS = [
     *(

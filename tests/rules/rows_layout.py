@@ -28,6 +28,8 @@ SHAPES = [
     row("Split", MATRIX, outputs=2, axis=1, num_outputs=2),
     row("Split", MATRIX, ints(1, 0, 3), outputs=3),
     built("Cast", lambda x: (op.Cast(x, to=TensorProto.DOUBLE) ** 2).astype(x.dtype), X),
+    built("Optional", lambda x: op.OptionalGetElement(op.Optional(x)) * x, X),
+    row("OptionalGetElement", X),
     row("CastLike", X, values(2)),
     row("DepthToSpace", values(1, 8, 2, 3), blocksize=2),
     row("DepthToSpace", values(1, 8, 2, 3), blocksize=2, mode="CRD"),

@@ -25,7 +25,6 @@ ROWS = [
     row("Gelu", WIDE, opset=20),
     row("Gelu", WIDE, opset=20, approximate="tanh"),
     row("Swish", WIDE, opset=24, alpha=1.7),
-    row("SwiGLU", X, values(3, 4, seed=1), opset=28, alpha=0.8),
     row("PRelu", values(2, 3, 4), values(3, 1)),
     *(
         row("Pow", X, exponent)

@@ -13,6 +13,5 @@ pytestmark = pytest.mark.filterwarnings("ignore:no gradient reaches")
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
 def test_gradients_match_finite_differences(row):
     checks.check_first_derivatives(row)
-    checks.check_float64(row)
     if row.twice:
         checks.check_second_derivatives(row)

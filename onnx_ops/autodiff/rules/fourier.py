@@ -33,7 +33,7 @@ def dft(node: Node, g: Tensor) -> Tensor:
         length = _length(g, axis)
         g = _dft(node.opset, g, axis) / length.astype(g.dtype)
         if node.attr("onesided"):
-            g = g * _uses_of_each_bin(length, axis, g)
+            g = g * _uses_of_each_bin(length, _length(x, axis), axis, g)
     else:
         length = _length(x, axis) if given_length is None else given_length.astype(np.int64)
         spectrum = _with_length(g, axis, length)
@@ -41,10 +41,12 @@ def dft(node: Node, g: Tensor) -> Tensor:
     return _with_length(g, axis, _length(x, axis))[..., : x.size(-1)]
 
 
-def _uses_of_each_bin(length: Tensor, axis: Size, like: Tensor) -> Tensor:
+def _uses_of_each_bin(length: Tensor, given: Tensor, axis: Size, like: Tensor) -> Tensor:
     """How often the inverse of a one-sided spectrum reads each bin: the upper half is a mirror."""
-    doubled = arange(length) * 2
-    uses = indicator(doubled <= length, like) + indicator((doubled > 0) & (doubled < length), like)
+    bins, read = arange(length), op.Min(given, length // 2 + 1)
+    # At an even length, onnxruntime takes the last bin that it reads to be the middle one.
+    mirrored = (bins > 0) & (bins < read - 1 + length % 2)
+    uses = indicator(bins < read, like) + indicator(mirrored, like)
     return op.Reshape(uses, op.Where(op.Equal(np.arange(like.rank), as_tensor(axis)), length, 1))
 
 

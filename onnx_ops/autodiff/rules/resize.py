@@ -1,6 +1,7 @@
 """Resize, with onnxruntime's coordinates. It is a banded matrix along each axis in turn."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -129,20 +130,20 @@ def _taps(node: Node, axis: _Axis) -> Taps:
 
 def _nearest(node: Node, axis: _Axis) -> Taps:
     """Resize the positions themselves, so that every tie is rounded as in the forward pass."""
-    positions = _float(arange(axis.size)).unsqueeze(0)
-    roi = op.Concat([0.0], axis.start.unsqueeze(0), [1.0], axis.end.unsqueeze(0), axis=0)
-    # The row is doubled, or onnxruntime would skip an axis whose length happens to stay the same.
-    scales = op.Concat([2.0], axis.scale.unsqueeze(0), axis=0)
-    read = same_operator(
-        node,
-        positions,
-        roi,
-        scales,
-        axes=None,
-        keep_aspect_ratio_policy=None,
-        extrapolation_value=-1.0,
-    )
-    indices = read[0].astype(np.int64).reshape(axis.new_size, 1)
+    positions, sizes = _float(arange(axis.size)), _present(node.optional(3))
+    resized = partial(same_operator, node, axes=None, extrapolation_value=-1.0)
+    if sizes is not None and node.attr("keep_aspect_ratio_policy") != "stretch":
+        listed = _listed_axes(node)  # here every axis has a say in the scale
+        others = [i for i, index in enumerate(listed) if index != axis.index]
+        grid = op.Expand(positions.unsqueeze(*others), vector(*map(node.input.size, listed)))
+        read = resized(grid, node.optional(1), None, sizes).max(others)
+    else:
+        roi = op.Concat([0.0], axis.start.unsqueeze(0), [1.0], axis.end.unsqueeze(0), axis=0)
+        # The row is doubled, or onnxruntime would skip an axis that happens to keep its length.
+        scales = op.Concat([2.0], axis.scale.unsqueeze(0), axis=0)
+        target = [scales] if sizes is None else [None, vector(2, axis.new_size)]
+        read = resized(positions.unsqueeze(0), roi, *target)[0]
+    indices = read.astype(np.int64).reshape(axis.new_size, 1)
     return Taps(indices, indicator(indices >= 0, node.input)).clamped(axis.size)
 
 
