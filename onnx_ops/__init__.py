@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from onnx_ops.ops.definition import operator as operator
     from onnx_ops.ops.export import export_op as export_op
     from onnx_ops.runtime import session as session
+    from onnx_ops.training.decoding import append_decoder as append_decoder
     from onnx_ops.training.gradient import gradient as gradient
     from onnx_ops.training.losses import Loss as Loss
     from onnx_ops.training.optimizers import Optimizer as Optimizer
@@ -35,6 +36,7 @@ _HOMES = {
     "OnnxOpsError": "errors",
     "ProviderError": "errors",
     "Trainer": "training.trainer",
+    "append_decoder": "training.decoding",
     "export_op": "ops.export",
     "gradient": "training.gradient",
     "operator": "ops.definition",

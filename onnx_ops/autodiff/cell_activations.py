@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from onnx_ops.autodiff.walk import pullback
 from onnx_ops.errors import GradientError
 from onnx_ops.graph import Node, Tensor, op
 
@@ -39,12 +38,6 @@ class Activation:
             if self.name == "ScaledTanh":
                 return self.alpha * op.Tanh(self.beta * x)
         result: Tensor = getattr(op, self.name)(x, alpha=self.alpha, beta=self.beta)
-        return result
-
-    def slope(self, x: Tensor, factor: Tensor) -> Tensor:
-        """`factor` times the derivative at `x`."""
-        (result,) = pullback(lambda x: [self(x)], [x], [factor], [True])
-        assert result is not None
         return result
 
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from onnx_ops.autodiff.manifest import Manifest
+from onnx_ops.autodiff.streamline import streamline
 from onnx_ops.autodiff.values import or_zeros
 from onnx_ops.autodiff.walk import backward
 from onnx_ops.errors import GradientError
@@ -54,6 +55,7 @@ def gradient_model(
     """The model with the input `<of>_grad`, unless `is_loss`, and the outputs `<name>_grad`.
 
     A name that is taken, as when a gradient graph is differentiated again, gets `_2`, `_3`, ...
+    The tensors are streamlined in place, so they must not be differentiated again afterwards.
     """
     taken = {*(str(x.name) for x in inputs), *outputs, *wrt}
 
@@ -69,6 +71,7 @@ def gradient_model(
         given, cotangent = cotangent_input(cotangent_name, outputs[of])
         inputs = [*inputs, given]
     names = {name: claim(name) for name in wrt}
+    streamline(outputs.values(), list(wrt.values()))
     found = gradients(outputs[of], list(wrt.values()), cotangent)
     results = dict(outputs)
     for (name, tensor), g in zip(wrt.items(), found, strict=True):

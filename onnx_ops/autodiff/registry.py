@@ -12,6 +12,7 @@ from onnx_ops.graph.remake import rank_only
 
 Key = tuple[str, str]
 Gradients = Tensor | Sequence[Tensor | None] | None
+Cotangents = Sequence[Tensor | None]
 Lowering = Callable[[Node], Tensor | Sequence[Tensor]]
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -81,3 +82,12 @@ def lowering(*op_types: str, domain: str = "") -> Callable[[F], F]:
         return function
 
     return register
+
+
+def shortcut(output: Tensor, inputs: list[Tensor], rule: Callable[[Cotangents], Gradients]) -> None:
+    """Give the one node that makes `output` its own rule, which leads straight back to `inputs`.
+
+    The nodes in between are skipped. Where `rule` returns `None`, the usual rules apply.
+    """
+    assert output.node is not None
+    output.node.shortcut = (inputs, rule)

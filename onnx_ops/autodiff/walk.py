@@ -8,15 +8,13 @@ import numpy as np
 
 from onnx_ops.autodiff.broadcasting import unbroadcast
 from onnx_ops.autodiff.expansion import expansion
-from onnx_ops.autodiff.registry import QUANTISERS, RULES, ZERO_GRADIENT, Gradients
+from onnx_ops.autodiff.registry import QUANTISERS, RULES, ZERO_GRADIENT, Cotangents, Gradients
 from onnx_ops.autodiff.values import add, zeros
 from onnx_ops.errors import GradientError, OnnxOpsError
 from onnx_ops.graph.builder import Tensor, op
 from onnx_ops.graph.control import conflict
 from onnx_ops.graph.idioms import assume_shape
 from onnx_ops.graph.nodes import Node, ancestors, name_prefix, next_serial, setting
-
-Cotangents = Sequence[Tensor | None]
 
 _active: ContextVar[set[Tensor]] = ContextVar("active")
 
@@ -41,13 +39,12 @@ def backward(
     for node in reversed(nodes):
         if reached.isdisjoint(node.outputs) or active.isdisjoint(node.sources):
             continue
-        label = node.name or node.output.name or node.prefix + node.op_type
         try:
             _refuse_low_precision(node, active)
             if any(x in reached and x not in totals for x in node.outputs):
                 # Behind a blocker the walk goes on, only to find the other ones.
                 totals |= {x: zeros(x) for x in node.outputs if x in reached and x.is_float}
-            with setting(_active, active), setting(name_prefix, f"{label}/grad/"):
+            with setting(_active, active), setting(name_prefix, f"{node.label}/grad/"):
                 for source, g in _node_gradients(node, [totals.get(x) for x in node.outputs]):
                     totals[source] = add(totals[source], g) if source in totals else g
                     reached.add(source)
@@ -127,7 +124,10 @@ def _node_gradients(node: Node, cotangents: Cotangents) -> list[tuple[Tensor, Te
     ):
         return _behind_quantiser(node)
     result: Gradients
-    if (rule := RULES.get((node.domain, node.op_type))) is not None:
+    rule = None
+    if node.shortcut is not None and (result := node.shortcut[1](cotangents)) is not None:
+        sources = list(node.shortcut[0])
+    elif (rule := RULES.get((node.domain, node.op_type))) is not None:
         if not rule.all_outputs and any(g is not None for g in cotangents[1:]):
             raise GradientError("only its first output has a gradient")
         result = rule.function(node, list(cotangents) if rule.all_outputs else cotangents[0])

@@ -157,6 +157,9 @@ def _sharper_shape(
         return (*sizes.broadcast([shape[:-2] for shape in shapes]), *inferred[-2:])
     if op_type == "Expand" and (target := _as_shape(second)) is not None:
         return sizes.broadcast([source, target])
+    if op_type == "Einsum" and inferred is not None and len(inputs) > 1:
+        # ONNX takes each letter's first size, which may be a 1 that is broadcast.
+        return tuple(dim if isinstance(dim, int) and dim != 1 else Symbol() for dim in inferred)
     if op_type == "Flatten":
         axis = attrs.get("axis", 1)
         return sizes.product(source[:axis]), sizes.product(source[axis:])

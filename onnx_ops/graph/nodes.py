@@ -57,7 +57,13 @@ class Node:
     outputs: list[Tensor] = field(default_factory=list)
     scope: Scope = field(default_factory=current_scope.get)
     prefix: str = field(default_factory=name_prefix.get)
-    serial: int = field(default_factory=next_serial)
+    serial: float = field(default_factory=next_serial)
+    shortcut: tuple[list[Tensor], Callable[..., Any]] | None = None  # see autodiff.registry
+
+    @property
+    def label(self) -> str:
+        """What the names of nodes that derive from this one start with."""
+        return self.name or self.output.name or self.prefix + self.op_type
 
     @property
     def output(self) -> Tensor:

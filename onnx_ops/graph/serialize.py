@@ -192,7 +192,7 @@ class _Graph:
                 pending.extend(map(self.model.simplify, node.sources))
         return sorted(nodes, key=self._position), used
 
-    def _position(self, node: Node) -> tuple[int, int]:
+    def _position(self, node: Node) -> tuple[float, float]:
         # A shape is read as soon as its tensor exists, so that the tensor can be freed.
         if node.op_type in ("Shape", "Size") and not node.domain:
             source = self.model.simplify(node.input).node

@@ -1,86 +1,76 @@
-"""RNN, GRU and LSTM: turn each direction into a forward pass over zero-padded steps."""
-
-from collections.abc import Callable
-from functools import reduce
-from operator import add
+"""RNN, GRU and LSTM: each direction becomes a forward scan over zero-padded steps."""
 
 import numpy as np
 
 from onnx_ops.autodiff import cells
 from onnx_ops.autodiff.cell_activations import activations
-from onnx_ops.autodiff.registry import Gradients, vjp
-from onnx_ops.autodiff.walk import Cotangents
+from onnx_ops.autodiff.registry import lowering
 from onnx_ops.errors import GradientError
-from onnx_ops.graph import Node, Tensor, arange, full, op, zeros_like
+from onnx_ops.graph import Node, Tensor, arange, full, op
 
-_CELLS: dict[str, Callable[[cells.Run], cells.RunGradients]] = {
-    "RNN": cells.rnn,
-    "GRU": cells.gru,
-    "LSTM": cells.lstm,
-}
+_CELLS = {"RNN": cells.rnn, "GRU": cells.gru, "LSTM": cells.lstm}
+_REVERSALS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 
 
-@vjp(*_CELLS, all_outputs=True)
-def recurrent(node: Node, cotangents: Cotangents) -> Gradients:
+@lowering(*_CELLS)
+def recurrent(node: Node) -> list[Tensor]:
     if node.attr("layout"):
         raise GradientError("onnxruntime cannot run layout=1", remedy="Transpose to time-first")
-    reversals = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
-    found = [
-        _one_direction(node, cotangents, index, reverse)
-        for index, reverse in enumerate(reversals[node.attr("direction")])
-    ]
-
-    def stacked(field: str) -> Tensor | None:
-        parts = [getattr(gradients, field) for gradients in found]
-        return None if parts[0] is None else op.Concat(*(x[None] for x in parts), axis=0)
-
-    for_x = reduce(add, (gradients.x for gradients in found))
-    return for_x, *map(stacked, ["w", "r", "bias"]), None, *map(stacked, ["h0", "c0", "peepholes"])
+    reversals = _REVERSALS[node.attr("direction")]
+    steps, *finals = zip(*(_direction(node, *pair) for pair in enumerate(reversals)), strict=True)
+    return [_stack(steps, 1), *(_stack(states, 0) for states in finals)]
 
 
-def _one_direction(
-    node: Node, cotangents: Cotangents, index: int, reverse: bool
-) -> cells.RunGradients:
-    x, w, r = node.operands[:3]
-    bias, lengths, h0, c0, peepholes = (node.optional(i) for i in range(3, 8))
-    of_y, of_last_h, of_last_c = [*cotangents, None, None][:3]
+def _stack(parts: tuple[Tensor, ...], axis: int) -> Tensor:
+    widened = [part.unsqueeze(axis) for part in parts]
+    return widened[0] if len(parts) == 1 else op.Concat(*widened, axis=axis)
 
-    def mine(values: Tensor | None) -> Tensor | None:
-        return None if values is None else values[index]
+
+def _direction(node: Node, index: int, reverse: bool) -> list[Tensor]:
+    """This direction's outputs at every step, and then its last states."""
+    x, lengths = node.input, node.optional(4)
+    w, r, bias, h0, c0, peepholes = (
+        _of_direction(node.optional(position), index) for position in (1, 2, 3, 5, 6, 7)
+    )
+    assert w is not None and r is not None
+    lengths = None if lengths is None else lengths.astype(np.int64)
 
     def in_order(steps: Tensor) -> Tensor:
         if not reverse:
             return steps
         if lengths is None:
             return steps[::-1]
-        return op.ReverseSequence(steps, lengths.astype(np.int64), time_axis=0, batch_axis=1)
+        return op.ReverseSequence(steps, lengths, time_axis=0, batch_axis=1)
 
-    def of_direction(steps: Tensor) -> Tensor:
-        return in_order(steps.squeeze(1) if steps.shape[1] == 1 else steps[:, index])
+    def without_padding(steps: Tensor) -> Tensor:
+        if lengths is None:
+            return steps
+        return op.Where(arange(x.size(0))[:, None, None] < lengths[:, None], steps, 0)
 
-    h = of_direction(node.output)
-    x = in_order(x)
-    g = zeros_like(h) if of_y is None else of_direction(of_y)
-    zero_state = full([x.size(1), r.size(2)], 0, x.dtype)
-    time = arange(x.size(0))[:, None, None]
-    count = x.size(0) if lengths is None else lengths.astype(np.int64)[:, None]
-    if lengths is not None:
-        # With no cotangent on the padding, which comes last, every gradient there is exactly 0.
-        x, g = (op.Where(time < count, steps, 0) for steps in (x, g))
-    last = op.Equal(time, count - 1).astype(x.dtype)
-    run = cells.Run(
+    def last(steps: Tensor) -> Tensor:
+        if lengths is None:
+            return steps[-1]
+        rows = op.Max(lengths - 1, 0) * x.size(1) + arange(x.size(1))
+        # onnxruntime gives an empty sequence zeros, not its initial state.
+        return op.Where(lengths[:, None] > 0, op.Flatten(steps, axis=2)[rows], 0)
+
+    zero_state = full([x.size(1), r.size(1)], 0, x.dtype)
+    layer = cells.Layer(
         node=node,
         activations=activations(node, index),
-        x=x,
-        w=w[index],
-        r=r[index],
-        bias=full([2 * r.size(1)], 0, x.dtype) if bias is None else bias[index],
-        h=h,
-        h0=zero_state if h0 is None else h0[index],
-        c0=zero_state if c0 is None else c0[index],
-        peepholes=mine(peepholes),
-        of_h=g if of_last_h is None else g + last * of_last_h[index],
-        of_c=None if of_last_c is None else last * of_last_c[index],
+        x=in_order(without_padding(x)),
+        w=w,
+        r=r,
+        bias=full([2 * r.size(0)], 0, x.dtype) if bias is None else bias,
+        h0=zero_state if h0 is None else h0,
+        c0=zero_state if c0 is None else c0,
+        peepholes=peepholes,
     )
-    gradients = _CELLS[node.op_type](run)
-    return gradients._replace(x=in_order(gradients.x))
+    states = _CELLS[node.op_type](layer)
+    return [in_order(without_padding(states[0])), *map(last, states)]
+
+
+def _of_direction(values: Tensor | None, index: int) -> Tensor | None:
+    if values is None:
+        return None
+    return (values if values.shape[0] == 1 else values[index : index + 1]).squeeze(0)
