@@ -27,7 +27,7 @@ def uneven(batch: int, longest: int) -> np.ndarray:
 
 def tokens(batch: int, length: int) -> Feeds:
     mask = (np.arange(length) < uneven(batch, length)[:, None]).astype(np.int64)
-    ids = np.random.default_rng(0).integers(1000, 20000, mask.shape) * mask
+    ids = np.random.default_rng(0).integers(1000, 20000, mask.shape)
     return {"input_ids": ids, "attention_mask": mask, "token_type_ids": 0 * ids}
 
 
@@ -50,7 +50,7 @@ def native_module(name: str):
     return networks.with_random_norms(getattr(networks, made)())
 
 
-def torch_forward(name: str, feeds: Feeds) -> tuple[Callable, list]:
+def torch_forward(name: str, feeds: Feeds) -> tuple[Callable, dict]:
     """A function that returns the model's first output, and the weights."""
     import torch
 
@@ -58,7 +58,7 @@ def torch_forward(name: str, feeds: Feeds) -> tuple[Callable, list]:
         from tests.corpus.torch_reference import TorchGraph
 
         graph = TorchGraph(model_path(name), torch.float32)
-        weights = [graph.values[weight].requires_grad_() for weight in graph.weights]
+        weights = {weight: graph.values[weight].requires_grad_() for weight in graph.weights}
         return partial(graph.output, feeds), weights
     module, inputs = native_module(name).eval(), [torch.from_numpy(x) for x in feeds.values()]
 
@@ -66,12 +66,11 @@ def torch_forward(name: str, feeds: Feeds) -> tuple[Callable, list]:
         result = module(*inputs)
         return result[0] if isinstance(result, tuple) else result
 
-    return forward, list(module.parameters())
+    return forward, dict(module.named_parameters())
 
 
-def fingerprint(gradients) -> np.ndarray:
-    """A number that does not depend on how an exporter transposed or reordered the weights."""
-    return np.linalg.norm([np.linalg.norm(g) for g in gradients])
+def position(model: onnx.ModelProto, weight: str) -> int:
+    return next(i for i, x in enumerate(model.graph.output) if x.name.endswith(f"{weight}_grad"))
 
 
 @dataclass(frozen=True)
@@ -80,19 +79,21 @@ class Workload:
     title: str
     feeds: Feeds
     output_shape: tuple[int, ...]
+    first_weight: str  # its gradient has passed every layer, and keeps its form in the export
 
     def our_gradients(self) -> Run:
         model = onnx_ops.gradient(model_path(self.model))
         run = ort_run(model, {**self.feeds, model.graph.input[-1].name: noise(*self.output_shape)})
-        count = len(onnx_ops.parameters(model_path(self.model)))
-        return lambda: [Lazy(fingerprint, run()[-count:])]
+        index = position(model, self.first_weight)
+        return lambda: [run()[index]]
 
     def torch_gradients(self) -> Run:
         import torch
 
         forward, weights = torch_forward(self.model, self.feeds)
         cotangent = torch.from_numpy(noise(*self.output_shape))
-        return lambda: [Lazy(fingerprint, torch.autograd.grad(forward(), weights, cotangent))]
+        index = next(i for i, name in enumerate(weights) if name.endswith(self.first_weight))
+        return lambda: [torch.autograd.grad(forward(), list(weights.values()), cotangent)[index]]
 
     def our_step(self) -> Run:
         trainer = onnx_ops.Trainer(model_path(self.model), loss="mse", lr=1e-5, threads=THREADS)
@@ -103,7 +104,7 @@ class Workload:
         import torch
 
         forward, weights = torch_forward(self.model, self.feeds)
-        optimizer = torch.optim.AdamW(weights, lr=1e-5)
+        optimizer = torch.optim.AdamW(weights.values(), lr=1e-5)
         targets = torch.from_numpy(noise(*self.output_shape))
 
         def step():
@@ -117,20 +118,10 @@ class Workload:
 
     def gradients(self, target: float = 1) -> Case:
         sides = {OURS: self.our_gradients, TORCH: self.torch_gradients}
-        return Case(f"gradients of {self.title}", target, sides, tolerance=1e-2)
+        return Case(f"gradients of {self.title}", target, sides)
 
     def step(self) -> Case:
         return Case(f"AdamW step of {self.title}", 1, {OURS: self.our_step, TORCH: self.torch_step})
-
-
-class Lazy:
-    """A result that is computed only for the comparison, and not while the clock runs."""
-
-    def __init__(self, function: Callable, argument: object) -> None:
-        self.compute = partial(function, argument)
-
-    def __array__(self, dtype=None, copy=None) -> np.ndarray:
-        return np.asarray(self.compute())
 
 
 def recurrent_case(kind: str, hidden: int, target: float) -> Case:
@@ -159,14 +150,14 @@ def recurrent_case(kind: str, hidden: int, target: float) -> Case:
         forward = onnx.load_from_string(file.getvalue())
         model = onnx_ops.gradient(forward, wrt=["x", *onnx_ops.parameters(forward)])
         run = ort_run(model, {"x": x, "y_grad": cotangent})
-        return lambda: [Lazy(fingerprint, run()[len(forward.graph.output) :])]
+        return lambda: [run()[len(forward.graph.output)]]
 
     def theirs() -> Run:
         import torch
 
         layer, given = module(), torch.from_numpy(x).requires_grad_()
         leaves, seed = [given, *layer.parameters()], torch.from_numpy(cotangent)
-        return lambda: [Lazy(fingerprint, torch.autograd.grad(layer(given)[0], leaves, seed))]
+        return lambda: torch.autograd.grad(layer(given)[0], leaves, seed)[:1]
 
     return Case(f"{kind} T 100, B 32, hidden {hidden}", target, {OURS: ours, TORCH: theirs})
 
@@ -175,18 +166,24 @@ speech = {"spectrogram": noise(16, 40, 300), "lengths": uneven(16, 300)}
 features = {"features": noise(16, 200, 40), "lengths": uneven(16, 200)}
 lines = {"x": noise(8, 3, 48, 320)}
 photos = {"pixel_values": noise(4, 3, 224, 224)}
-PPOCR = Workload("ppocrv4_rec", "PP-OCRv4 rec 8x3x48x320", lines, (8, 40, 6625))
-MINILM = Workload("minilm", "MiniLM 16x128", tokens(16, 128), (16, 128, 384))
-RESNET = Workload("resnet50", "ResNet-50 4x224x224", photos, (4, 1000))
+PPOCR = Workload("ppocrv4_rec", "PP-OCRv4 rec 8x3x48x320", lines, (8, 40, 6625), "conv2d_10.w_0")
+MINILM = Workload(
+    "minilm", "MiniLM 16x128", tokens(16, 128), (16, 128, 384), "embeddings.LayerNorm.weight"
+)
+RESNET = Workload(
+    "resnet50", "ResNet-50 4x224x224", photos, (4, 1000), "embedder.convolution.weight"
+)
 
 CASES = [
     *(recurrent_case("GRU", hidden, 1.7) for hidden in (128, 512)),
     *(recurrent_case("LSTM", hidden, 1) for hidden in (128, 512)),
-    Workload("deepspeech2", "DeepSpeech2 16x300", speech, (16, 150, 29)).gradients(1.5),
+    Workload("deepspeech2", "DeepSpeech2 16x300", speech, (16, 150, 29), "conv.0.weight").gradients(
+        1.5
+    ),
     Workload(
-        "crnn", "CRNN 32x1x32x100", {"image": noise(32, 1, 32, 100)}, (26, 32, 37)
+        "crnn", "CRNN 32x1x32x100", {"image": noise(32, 1, 32, 100)}, (26, 32, 37), "cnn.0.weight"
     ).gradients(),
-    Workload("conformer", "Conformer 16x200", features, (16, 200, 29)).gradients(),
+    Workload("conformer", "Conformer 16x200", features, (16, 200, 29), "embed.bias").gradients(),
     *(workload.gradients() for workload in (PPOCR, MINILM, RESNET)),
     *(workload.step() for workload in (PPOCR, MINILM, RESNET)),
 ]

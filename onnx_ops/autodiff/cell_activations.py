@@ -20,6 +20,7 @@ _PARAMETERS: dict[str, tuple[float | None, float | None]] = {
     "Affine": (1.0, 0.0),
     "ScaledTanh": (1.0, 1.0),
 }
+_NO_AGREED_DEFAULT = ("ThresholdedRelu", "Affine", "ScaledTanh")
 
 
 @dataclass(frozen=True)
@@ -51,12 +52,14 @@ def activations(node: Node, direction: int) -> list[Activation]:
         if (name := spellings.get(spelling.lower())) is None:
             raise GradientError(f"the activation {spelling!r} is not known")
         alpha, beta = _PARAMETERS[name]
-        if node.op_type == "RNN":  # it reads one alpha and beta for each direction
-            alpha = alphas[index] if alpha is not None and index < len(alphas) else alpha
-            beta = betas[index] if beta is not None and index < len(betas) else beta
-        else:  # they take the next value only if they have a use for it
-            alpha = alphas.pop(0) if alpha is not None and alphas else alpha
-            beta = betas.pop(0) if beta is not None and betas else beta
+        if name in _NO_AGREED_DEFAULT and not (alphas and (betas or beta is None)):
+            raise GradientError(
+                f"runtimes disagree on the default parameters of {name}",
+                remedy="Set activation_alpha and activation_beta",
+            )
+        # An activation takes the next value of a list only if it has a use for one.
+        alpha = alphas.pop(0) if alpha is not None and alphas else alpha
+        beta = betas.pop(0) if beta is not None and betas else beta
         squashes_cell = index % len(usual) == 2
         found.append(Activation(name, alpha, beta, None if squashes_cell else node.attr("clip")))
     return found[direction * len(usual) :][: len(usual)]

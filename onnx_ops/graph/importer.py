@@ -13,11 +13,10 @@ import onnx
 import onnx_ir as ir
 
 from onnx_ops.errors import GraphError, InputError, suggest
-from onnx_ops.graph import control, remake
+from onnx_ops.graph import control, fused, remake
 from onnx_ops.graph.builder import Tensor, attach, op
 from onnx_ops.graph.facts import Facts, facts_of_data, facts_of_type
 from onnx_ops.graph.files import ModelLike, load
-from onnx_ops.graph.fused import LOWERINGS
 from onnx_ops.graph.nodes import Node, current_scope, next_serial
 from onnx_ops.graph.schemas import BASE_OPSET, python_value
 from onnx_ops.graph.upgrade import OLDEST_OPSET, upgrade
@@ -270,8 +269,8 @@ class _Importer:
             return outputs
         name = self.prefix + source.name if source.name else None
         node = Node(source.op_type, inputs, values, domain, opset, name)
-        if key in LOWERINGS:
-            return LOWERINGS[key](node)
+        if (lowered := fused.lower(node, len(wanted))) is not None:
+            return lowered
         if not domain and (replacement := upgrade(node, len(wanted))) is not None:
             return replacement
         node.serial = next_serial()  # the upgrade may have made nodes that this one reads

@@ -60,9 +60,10 @@ def lenient_facts(node: Node, declared: Sequence[Facts]) -> list[Facts]:
     try:
         inferred = output_facts(node, len(declared))
     except GraphError:
-        if node.scope.parent is None:
+        if node.scope.parent is None and node.op_type != "Range":
             raise
-        # A branch that is never taken may have shapes that could never run.
+        # A branch that is never taken may have shapes that could never run, and onnxruntime lets
+        # Range take vectors of one element.
         blind = [
             x if x is None else Tensor(replace(x.facts, shape=None, known=None))
             for x in node.inputs

@@ -127,10 +127,10 @@ ROWS = [
         HEADER
         + """main (float x, float w) => (y) {
             rows = SplitToSequence(x)
-            mapped = SequenceMap <body = body (a, b) => (c) { c = MatMul(a, b) }> (rows, w)
+            mapped = SequenceMap <body = body (float[1,3] a, float[3,3] b) => (float[1,3] c) { c = MatMul(a, b) }> (rows, w)
             y = ConcatFromSequence <axis = 0> (mapped)
         }""",
-        x=X,
+        x=sized(X),
         w=WEIGHT,
     ),
     parsed(

@@ -4,7 +4,8 @@ import itertools
 
 import numpy as np
 
-from tests.rules.rows import row, sized, stored, values
+from onnx_ops.graph import op
+from tests.rules.rows import built, row, sized, stored, values
 
 MATMUL_SHAPES = [
     ((3, 4), (4, 2)),
@@ -24,6 +25,12 @@ SHARED_HEADS = [sized(values(2, 4, 3, 4)), *HEADS[1:]]
 FLAT = [sized(values(2, length, 8, seed=seed)) for seed, length in enumerate((3, 5, 5))]
 PAST = [sized(values(2, 2, 2, 4, seed=seed)) for seed in (5, 6)]
 ONE_ROW_HIDDEN = np.array([[1, 0, 1, 1, 0], [0, 0, 0, 0, 0], [1, 1, 1, 0, 1]], bool)
+
+
+def masked_softmax(x):
+    weights = op.Softmax(x + np.where(ONE_ROW_HIDDEN, 0, -np.inf))
+    return op.Where(op.IsNaN(weights), 0, weights)
+
 
 ROWS = [
     row("Identity", values(2, 3)),
@@ -69,5 +76,6 @@ ROWS = [
             ([*HEADS, None, *PAST], {"outputs": 4, "is_causal": 1}),
         ]
     ),
+    built("masked-softmax", masked_softmax, sized(values(3, 5))),
     row("Attention", *(x.array for x in HEADS), opset=23, scale=0.7),
 ]

@@ -85,6 +85,7 @@ ROWS = [
     ),
     row("MaxPool", IMAGE, outputs=2, storage_order=1, **POOLS[2]),
     row("MaxPool", IMAGE, outputs=2, **POOLS[1]),
+    row("AveragePool", IMAGE, opset=19, pads=[1, 0, 1, 1], **POOLS[6]),
     row("LpPool", IMAGE, p=3, **POOLS[1]),
     *(
         row(name, values(1, 2, *spatial), kernel_shape=[2] * len(spatial))

@@ -1,6 +1,7 @@
 """Pools, over windows and over whole images."""
 
 from onnx_ops.autodiff.registry import lowering, vjp
+from onnx_ops.autodiff.rules._routing import same_operator
 from onnx_ops.autodiff.windows import Window, convolve, crop, pad, spread
 from onnx_ops.graph import Node, Tensor, full, op, reshape_like
 from onnx_ops.graph.builder import all_outputs
@@ -26,14 +27,11 @@ def average_pool(node: Node, g: Tensor) -> Tensor:
         return _to_members(g / as_float(count_of(window.kernel), g), x, window)
     # Averaging ones shows which divisor onnxruntime uses at each border.
     ones = full([1, 1, *x.sizes()[2:]], 1, x.dtype)
-    generous = window.with_padding(window.before, [s + 2 * t for s, t in _axes(window)])
+    steps = zip(window.spans, window.strides, strict=True)
+    generous = window.with_padding(window.before, [span + stride for span, stride in steps])
     sums = convolve(ones, full([1, 1, *window.kernel], 1, x.dtype), generous)
     members = op.Max(crop(sums, [0] * window.rank, g.sizes()[2:]), 1)
-    return _to_members(g * (op.AveragePool(ones, **node.attrs) / members), x, window)
-
-
-def _axes(window: Window) -> list[tuple[Tensor | int, int]]:
-    return list(zip(window.spans, window.strides, strict=True))
+    return _to_members(g * (same_operator(node, ones) / members), x, window)
 
 
 def _to_members(g: Tensor, x: Tensor, window: Window) -> Tensor:
