@@ -22,7 +22,7 @@ from onnx_ops.errors import InputError, suggest
 
 def list_operators(plugins: Plugins = None) -> None:
     """List the operators, and the differentiable ONNX operators."""
-    from onnx_ops.autodiff.coverage import differentiable_operators
+    from onnx_ops.autodiff.catalogue import differentiable_operators
     from onnx_ops.ops import OPERATORS
 
     load_plugins(plugins)

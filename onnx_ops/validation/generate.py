@@ -90,7 +90,8 @@ class Generator:
             if not isinstance(value.type, ir.TensorType) or value.dtype == ir.DataType.STRING:
                 raise CannotGenerate(f"the input {name!r} is not a tensor of numbers")
             if role.kind == "cotangent":
-                drawn = rng.standard_normal(np.shape(self.subject.output(str(role.partner), feeds)))
+                (output,) = self.subject.part([str(role.partner)], feeds).values()
+                drawn = rng.standard_normal(np.shape(output))
                 drawn *= 1 if value.type.dtype.is_floating_point() else 4
             elif role.kind == "offsets":
                 drawn = _offsets(shapes[name], (shapes.get(str(role.partner)) or [0])[0], rng)

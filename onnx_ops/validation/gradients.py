@@ -20,14 +20,15 @@ from onnx_ops.validation.report import Check, listing
 from onnx_ops.validation.subject import Case, Subject
 
 # A gradient may be off by this share of its norm.
-TOLERANCE = 1e-3
+TOLERANCE = 2e-4
 ROUNDS = 2
 MAX_REPORTED = 8
 # Each tensor changes the objective by this share: far above rounding, and too little for kinks.
 _CHANGE = 1e-9
 # A tensor whose gradient is next to nothing moves by this share of its own size.
 _LONGEST_MOVE = 1e-5
-_OTHER_STEPS = (100, 0.03, 1e4)
+_SHORT_STEP = 0.03
+_OTHER_STEPS = (100, _SHORT_STEP, 1e4)
 _NUDGE = 1e-3
 
 
@@ -43,6 +44,11 @@ class _Slope:
     def error(self) -> float:
         return abs(self.measured - self.predicted)
 
+    @property
+    def agrees(self) -> bool:
+        """Also from one side only: the step to the other side then crossed a kink."""
+        return min(self.error, abs(self.error - self.bend)) <= TOLERANCE
+
 
 @dataclass(frozen=True)
 class _Suspect:
@@ -53,7 +59,9 @@ class _Suspect:
 
 
 class _Prober:
-    def __init__(self, objective: Objective, manifest: Manifest, case: Case, bend: float) -> None:
+    def __init__(
+        self, objective: Objective, manifest: Manifest, residues: dict[str, float], bend: float
+    ) -> None:
         self.objective, self.allowed_bend = objective, bend
         self.rng = np.random.default_rng(0)
         self.gradients = {k: objective.outputs[v] for k, v in manifest.gradients.items()}
@@ -61,14 +69,7 @@ class _Prober:
         self.sizes = {name: _size(objective.tensor(name)) for name in self.gradients}
         effects = [self.norms[name] * self.sizes[name] for name in self.gradients]
         self.unit = _CHANGE * (max(_norm(objective.terms), float(np.median(effects))) or 1)
-        self.resolution = dict(self.norms)
-        for name, output in manifest.gradients.items():
-            # A sum that should cancel leaves a residue, as the file's literals are float32.
-            rounded = case.outputs[output]
-            if rounded.shape == self.gradients[name].shape:
-                noise = _norm(rounded - self.gradients[name])
-                if noise > 0.1 * self.norms[name] and self.norms[name]:
-                    self.resolution[name] = max(self.norms[name], 10 * noise / TOLERANCE)
+        self.resolution = {k: max(norm, residues.get(k, 0)) for k, norm in self.norms.items()}
 
     def suspects(self) -> Iterator[_Suspect]:
         """Those nearest to the output come first, as a broken rule spoils all before it."""
@@ -97,7 +98,9 @@ class _Prober:
         return _Slope(predicted / unit, (up - down) / 2 / unit, abs(up + down) / 2 / unit)
 
     def _search(self, moves: dict[str, Any]) -> Iterator[_Suspect]:
-        if not moves or (slope := self._slope(moves)).error <= TOLERANCE:
+        if not moves or (slope := self._slope(moves)).agrees:
+            return
+        if slope.bend > 0.1 * slope.error and self._slope(moves, _SHORT_STEP).agrees:
             return
         if len(moves) == 1:
             yield from self._judge(moves, slope)
@@ -122,6 +125,19 @@ class _Prober:
         yield _Suspect(name, None)
 
 
+def _residues(manifest: Manifest, case: Case, objective: Objective) -> dict[str, float]:
+    """Gradients that are mere rounding, with the norm that they are held against instead.
+
+    A sum that should cancel leaves a residue even in float64, as the file's literals are float32.
+    """
+    found = {}
+    for name, output in manifest.gradients.items():
+        exact, rounded = objective.outputs[output], case.outputs[output]
+        if exact.shape == rounded.shape and (noise := _norm(rounded - exact)) > 0.1 * _norm(exact):
+            found[name] = 10 * noise / TOLERANCE
+    return found
+
+
 def _norm(array: Any) -> float:
     return float(np.sqrt(np.vdot(array, array)))
 
@@ -140,7 +156,8 @@ def check_gradients(subject: Subject, case: Case, objective: Objective) -> list[
     refuse_hidden_normalisation(subject.model)
     if unusable := list(_unusable(manifest, objective)):
         return unusable[:MAX_REPORTED]
-    prober, where = _Prober(objective, manifest, case, bend=1e-3), ""
+    residues = _residues(manifest, case, objective)
+    prober, where = _Prober(objective, manifest, residues, bend=1e-3), ""
     suspects = list(itertools.islice(_until_unclear(prober.suspects()), MAX_REPORTED))
     if suspects and all(suspect.slope is None for suspect in suspects):
         # At a kink any value between the two slopes will do, so look at a point close by.
@@ -150,13 +167,7 @@ def check_gradients(subject: Subject, case: Case, objective: Objective) -> list[
             for name, g in prober.gradients.items()
         }
         nearby = Objective(subject.evaluator, manifest, case.feeds, nudges)
-        original, prober = prober, _Prober(nearby, manifest, case, bend=0.2)
-        prober.resolution = {
-            name: norm
-            if original.resolution[name] == original.norms[name]
-            else max(norm, original.resolution[name])
-            for name, norm in prober.norms.items()
-        }
+        prober = _Prober(nearby, manifest, residues, bend=0.2)
         where = f", next to the kink that {suspects[0].name!r} lies on"
         suspects = list(itertools.islice(prober.suspects(), MAX_REPORTED))
     return _findings(prober, suspects, where)

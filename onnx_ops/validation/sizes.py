@@ -19,6 +19,10 @@ _MAX_SEARCHED_ELEMENTS = 2**22
 _LARGE_SAMPLE = 100_000
 
 
+class _BackwardFails(RunError):
+    """A gradient file must run at every size at which its model does."""
+
+
 @dataclass
 class Search:
     """`fixed` holds the sizes that the user chose."""
@@ -65,16 +69,30 @@ class Search:
         return None if feeds is None else self._run(feeds)
 
     def _run(self, feeds: Arrays) -> Case:
+        subject = self.generator.subject
         label = _label(self.generator, self.generator.sizes_of(feeds))
         try:
-            return Case(label, feeds, self.generator.subject.run(feeds))
+            return Case(label, feeds, subject.run(feeds))
+        except Crash as error:
+            raise Crash(f"{error} on {label}") from None
         except RunError as error:
-            raise type(error)(f"{error.cause} (with {label})") from None
+            cause = f"on {label}: {error}"
+        if subject.manifest is not None:
+            gradients = set(subject.manifest.gradients.values())
+            forward = [str(x.name) for x in subject.model.graph.outputs if x.name not in gradients]
+            try:
+                subject.part(forward, feeds)
+            except RunError:
+                pass
+            else:
+                raise _BackwardFails(f"the forward pass runs, but the backward pass fails {cause}")
+        raise RunError(f"it fails {cause}")
 
     def _try(self, sizes: Sizes, given: Arrays) -> Case | RunError:
+        """An error that other sizes may cure is returned."""
         try:
             return self._run(self.generator.feeds(sizes, given))
-        except Crash:
+        except (Crash, _BackwardFails):
             raise
         except RunError as error:
             return error
@@ -125,7 +143,11 @@ class Search:
                 break
         if cases:
             return cases[0]
-        tried = f"Of {len(errors)} generated sizes, none runs" if errors[1:] else "They are made up"
+        tried = (
+            f"Of {len(errors)} generated sizes, none runs"
+            if errors[1:]
+            else "The inputs were generated"
+        )
         raise RunError(errors[0].cause, remedy=f"{tried}; supply real inputs with --inputs")
 
     def _second(self, first: Case, free: Sequence[str]) -> tuple[Case, list[Check]]:

@@ -1,6 +1,6 @@
 """The model under test, and the variants of it that the checks run."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -45,12 +45,14 @@ def _checked_manifest(model: ir.Model) -> Manifest | None:
 
 
 class Subject:
+    """`path` is the model's file, if it has one."""
+
     def __init__(self, model: ir.Model, path: str | None, box: Sandbox) -> None:
-        self.box, self.evaluator = box, Evaluator(model, time_limit=box.seconds)
-        self.model = self.evaluator.model
+        self.model, self.box = model, box
+        self.evaluator = Evaluator(model, time_limit=box.seconds)
         self.path = path or box.write(model)
         self.manifest = _checked_manifest(self.model)
-        self._parts: dict[str, tuple[str, list[str]]] = {}
+        self._parts: dict[tuple[str, ...], tuple[str, list[str]]] = {}
 
     def run(self, feeds: Mapping[str, Any], provider: str = "cpu") -> Arrays:
         return self.box.run(Target(self.path, provider), feeds)
@@ -60,20 +62,19 @@ class Subject:
         target = Target(self._exposed, provider, optimised=False)
         return {**feeds, **self.box.run(target, feeds)}
 
-    def output(self, name: str, feeds: Mapping[str, Any]) -> Any:
-        """One output, from only the nodes and the inputs that it needs."""
-        if name not in self._parts:
-            steps = self.evaluator.needed([self.evaluator.value(name)])
-            read = {name, *(str(value.name) for step in steps for value in step.reads)}
-            self._parts[name] = self._write_part(name, {s.node for s in steps}, read)
-        path, inputs = self._parts[name]
-        return self.box.run(Target(path), {k: feeds[k] for k in inputs if k in feeds})[name]
+    def part(self, outputs: Sequence[str], feeds: Mapping[str, Any]) -> Arrays:
+        """Some outputs, from only the nodes and the inputs that they need."""
+        if (key := tuple(outputs)) not in self._parts:
+            self._parts[key] = self._write_part(outputs)
+        path, inputs = self._parts[key]
+        return self.box.run(Target(path), {k: feeds[k] for k in inputs if k in feeds})
 
-    def _write_part(
-        self, output: str, nodes: Collection[ir.Node], read: Collection[str]
-    ) -> tuple[str, list[str]]:
+    def _write_part(self, outputs: Sequence[str]) -> tuple[str, list[str]]:
+        steps = self.evaluator.needed(map(self.evaluator.value, outputs))
+        nodes = {step.node for step in steps}
+        read = {*outputs, *(value.name for step in steps for value in step.reads)}
         graph = (part := self.model.clone()).graph
-        graph.outputs[:] = [value for value in graph.outputs if value.name == output]
+        graph.outputs[:] = [value for value in graph.outputs if value.name in outputs]
         pairs = zip(self.model.graph, graph, strict=True)
         graph.remove([copy for node, copy in pairs if node not in nodes])
         graph.inputs[:] = [x for x in graph.inputs if x.name in read or x.const_value is not None]

@@ -41,7 +41,7 @@ def validate(
 
     The gradients of one of our gradient files are always checked. `inputs` is a dict of arrays,
     an .npz file, a `test_data_set_N` folder, or a list of those. Without it, inputs are generated,
-    and `dims` fixes the sizes of dynamic axes. `timeout` is in seconds, for one pass over the model.
+    and `dims` fixes the sizes of dynamic axes. `timeout` is in seconds, for each pass.
     A fault is a failed check in the report; only unusable input raises.
     """
     if not isinstance(timeout, int | float) or not 0 < timeout < 1e6:

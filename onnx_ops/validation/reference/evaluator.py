@@ -18,10 +18,12 @@ class Evaluator:
     """`Evaluator(model).run(feeds)` gives the outputs by name, with floats in float64.
 
     `shifts` adds an array to any named tensor: an input, a weight or an intermediate one.
+    An `ir.Model` is used as it is, so its nodes must be in order.
     """
 
     def __init__(self, model: ModelLike, *, time_limit: float = float("inf")) -> None:
-        self.model, self.time_limit = load(model), time_limit
+        self.model = model if isinstance(model, ir.Model) else load(model)
+        self.time_limit = time_limit
         self._context = Context(self.model)
         self._main = Body(self.model.graph, Frame(self._context, opsets(self.model)))
         self.steps = self._main.steps
