@@ -9,6 +9,7 @@ from rich.console import Console
 
 from onnx_ops.cli.common import (
     FAILED,
+    LoadOn,
     Model,
     Output,
     Plugins,
@@ -18,6 +19,7 @@ from onnx_ops.cli.common import (
     complain,
     load_plugins,
     say,
+    write_model,
 )
 from onnx_ops.cli.training_options import (
     Blank,
@@ -74,10 +76,11 @@ def train_step(
             "Move the inputs' defaults to this safetensors file, as onnxruntime-web needs."
         ),
     ] = None,
+    provider: LoadOn = None,
     plugins: Plugins = None,
 ) -> None:
     """Write a training step as an ONNX file: loss, gradients and the optimiser's update."""
-    from onnx_ops import Loss, Optimizer, Schedule, save
+    from onnx_ops import Loss, Optimizer, Schedule
     from onnx_ops.graph.files import load
     from onnx_ops.training.checkpoints import write_arrays
     from onnx_ops.training.problem import pose
@@ -110,7 +113,7 @@ def train_step(
         defaults = {k: v for file in files.values() for k, v in detach_defaults(file).items()}
         write_arrays(initial_state, defaults, {})
     for path, file in files.items():
-        save(file, path)
+        write_model(file, path, provider)
     needed = ", ".join(str(x.name) for x in problem.inputs if x.data is None)
     say(f"Wrote {' and '.join(map(str, files))}: {len(problem.weights)} tensors change.")
     say(f"A batch has the inputs {needed}.")

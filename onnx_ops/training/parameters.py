@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 
 import numpy as np
+import onnx_ir as ir
 
 from onnx_ops.autodiff.manifest import METADATA_KEY
 from onnx_ops.errors import InputError, suggest
@@ -17,6 +18,7 @@ from onnx_ops.graph.files import ModelLike
 from onnx_ops.graph.importer import Imported, import_model
 from onnx_ops.graph.nodes import ancestors
 from onnx_ops.training.roles import Role, roles, upstream
+from onnx_ops.training.torch_records import origins
 
 Patterns = str | Sequence[str] | None
 
@@ -35,7 +37,6 @@ _LEARNT = re.compile(
     r"(^|[/._])(w|b|weight|kernel|bias|gamma|beta|gain)(_?\d+)?$|^\w+(\.\w+)*\.[a-z]\w*$",
     re.IGNORECASE,
 )
-_TORCH_KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
 # Added before a softmax, this gives a probability of 0. No trained weight comes near it.
 _MASKING_VALUE = -1e4
 _SAMPLE_SIZE = 65536
@@ -44,12 +45,8 @@ _SAMPLE_SIZE = 65536
 def parameters(model: ModelLike) -> dict[str, tuple[int, ...]]:
     """The shape of each trainable weight, by name."""
     imported = import_model(model)
-    return {name: static_shape(imported.tensors[name]) for name in weight_names(imported)}
-
-
-def static_shape(weight: Tensor) -> tuple[int, ...]:
-    assert weight.data is not None
-    return tuple(weight.data.shape.numpy())
+    weights = {name: imported.tensors[name].data for name in weight_names(imported)}
+    return {name: tuple(data.shape.numpy()) for name, data in weights.items() if data is not None}
 
 
 def weight_names(model: Imported, also_from: Iterable[Tensor] = ()) -> list[str]:
@@ -65,41 +62,35 @@ def weight_names(model: Imported, also_from: Iterable[Tensor] = ()) -> list[str]
     if len(constants) < len(candidates):
         # An exporter that stores weights as initializers uses Constant nodes for literals.
         candidates = [n for n in candidates if n not in constants or not _MADE_UP.search(n)]
-    return [name for name in candidates if _is_weight(model, name, uses[model.tensors[name]])]
+    recorded = origins(model.source.graph)
+    # These producers make up the name of each literal, so any other name is a parameter's.
+    names_literals = (model.source.producer_name == "pytorch" and not recorded) or (
+        model.source.producer_name == "onnx_ops" and METADATA_KEY not in model.source.metadata_props
+    )
+
+    def is_weight(name: str) -> bool:
+        tensor, kinds = model.tensors[name], recorded.get(name)
+        if tensor.data is None or tensor.data.size == 0 or Role.STATISTIC in uses[tensor]:
+            return False
+        if kinds is not None and (kinds or Role.KERNEL not in uses[tensor]):
+            return "PARAMETER" in kinds
+        return _looks_learnt(name, tensor.data, uses[tensor], names_literals)
+
+    return list(filter(is_weight, candidates))
 
 
-def _is_weight(model: Imported, name: str, uses: set[Role]) -> bool:
-    data = model.tensors[name].data
-    if data is None or data.size == 0 or Role.STATISTIC in uses:
-        return False
-    if (kind := model.stored[name].metadata_props.get(_TORCH_KIND)) is not None:
-        return kind == "PARAMETER"
-    if Role.KERNEL in uses and _LEARNT.search(name):
+def _looks_learnt(name: str, data: ir.TensorProtocol, uses: set[Role], trust_name: bool) -> bool:
+    if Role.KERNEL in uses:
         return True
     if _NOT_LEARNT.search(name):
         return False
-    if Role.KERNEL in uses:
-        return True
-    values = np.unique(data.numpy().reshape(-1)[:_SAMPLE_SIZE].astype(np.float64))
-    if values[0] <= _MASKING_VALUE or (values.tolist() == [0, 1] and len(data.shape) > 1):
+    values = np.unique(data.numpy().reshape(-1)[:_SAMPLE_SIZE].astype(np.float64)).tolist()
+    is_mask = values[0] <= _MASKING_VALUE or (values == [0, 1] and len(data.shape) > 1)
+    if is_mask or (values == [0] and Role.STATE in uses):
         return False
-    if values.tolist() == [0] and Role.STATE in uses:
-        return False
-    if len(values) > 1:
-        return True
     if _MADE_UP.search(name):
-        return False
-    return data.size > 1 or Role.AFFINE in uses or _is_learnt_scalar(model, name)
-
-
-def _is_learnt_scalar(model: Imported, name: str) -> bool:
-    """These producers make up the names of all literals, so any other name is a parameter's."""
-    source = model.source
-    ours = source.producer_name == "onnx_ops" and METADATA_KEY not in source.metadata_props
-    recorded = any(_TORCH_KIND in value.metadata_props for value in model.stored.values())
-    return (
-        ours or (source.producer_name == "pytorch" and not recorded) or bool(_LEARNT.search(name))
-    )
+        return data.size > 1 and values not in ([0], [1])
+    return data.size > 1 or Role.AFFINE in uses or trust_name or bool(_LEARNT.search(name))
 
 
 def select(

@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_ops.autodiff.gradient import gradients
+from onnx_ops.autodiff.streamline import streamline
 from onnx_ops.errors import InputError
 from onnx_ops.graph.builder import Tensor, all_outputs, op
 from onnx_ops.graph.facts import Facts
@@ -45,6 +46,7 @@ class Problem:
     def measured(self) -> dict[str, Tensor]:
         """What the update needs from a batch."""
         trained = {name: x for name, x in self.weights.items() if name not in self.momenta}
+        streamline([*self.reports.values(), *self.statistics.values()], list(trained.values()))
         found = gradients(self.objective.value, list(trained.values()))
         return {f"gradient/{name}": g for name, g in zip(trained, found, strict=True)} | {
             f"statistic/{name}": value for name, value in self.statistics.items()

@@ -16,8 +16,8 @@ from onnx_ops.training.update import Recipe, named, update
 
 # On a CPU, large weights are updated in slices, so that the optimiser's dozen passes over one
 # slice stay in the cache. The limit on their number keeps the graph small for huge models.
-_SLICE_ELEMENTS = 2**16
-_MOST_SLICES = 512
+_SLICE_ELEMENTS = 2**20
+_MOST_SLICES = 256
 
 
 @dataclass(frozen=True)

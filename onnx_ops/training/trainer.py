@@ -1,5 +1,6 @@
 """Train a model's weights, and get the same model back."""
 
+import gc
 import math
 import signal
 import threading
@@ -72,6 +73,9 @@ class Trainer:
         self._runner = BatchRunner(problem, problem.reports | problem.measured, self._device)
         self._state = State(problem, recipe, self._device)
         self._sums = Sums(problem, self._device) if accumulate > 1 else None
+        # A graph is full of reference cycles, and this one holds a second copy of every weight.
+        del problem
+        gc.collect()
 
     @property
     def steps(self) -> int:

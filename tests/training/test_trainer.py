@@ -36,8 +36,9 @@ def weights(trainer):
     return stored(trainer.to_proto())
 
 
-def test_slices_updated_in_place_agree_with_the_exported_step(trainer_of):
-    model = classifier(hidden=50_001)
+def test_slices_updated_in_place_agree_with_the_exported_step(trainer_of, monkeypatch):
+    monkeypatch.setattr("onnx_ops.training.state._SLICE_ELEMENTS", 100)
+    model = classifier(hidden=77)
     trainer, state = trainer_of(model, clip_norm=1, optimizer="sgd", lr=0.1), {}
     session = plain_session(
         onnx_ops.train_step(model, loss="cross-entropy", clip_norm=1, optimizer="sgd", lr=0.1)
