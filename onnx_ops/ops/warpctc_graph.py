@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnx_ops.graph import Size, Tensor, arange, as_tensor, cond, op, vector
+from onnx_ops.graph import Size, Tensor, arange, cond, op, vector
 from onnx_ops.graph.idioms import assume_shape, full
 from onnx_ops.ops import ragged
 from onnx_ops.ops.warpctc_recursion import (
@@ -25,7 +25,7 @@ class _Fold:
     """A batch in the layout of `warpctc_recursion`, with `half` frames in each column."""
 
     half: Tensor
-    frames: Tensor  # [half, 2B]: rows of the logits as [T * B, C], and -1 for padding
+    frames: Tensor  # [half, 2B + 1]: rows of the logits as [T * B, C]; -1 pads, and fills the last
     classes: Tensor  # [rows, 2B]: labels, and the blank in dummy and padding rows
     is_label: Tensor  # [rows, 2B]
     skips: Tensor  # [rows, 2B]: whether the label differs from the one before
@@ -39,7 +39,7 @@ class _Fold:
         return by_column.reshape(count * half, width)[self.places]
 
     def table(self, values: Tensor, padding: float) -> Tensor:
-        """`[half, 2B, width]` from `[T, B, width]`."""
+        """`[half, 2B + 1, width]` from `[T, B, width]`."""
         steps, batch, width = values.sizes()
         return ragged.take(values.reshape(steps * batch, width), self.frames, padding)
 
@@ -63,7 +63,8 @@ def _fold(classes: Tensor, label_lengths: Tensor, frames: Tensor, steps: Size, b
     first_rows = op.Concat(full([batch], 1, np.int64), row.size(0) - 1 - label_lengths, axis=0)
     is_label, skips = ~op.Equal(classes, blank), ~op.Equal(classes, classes[previous_rows(classes)])
     start = op.Equal(row, first_rows)
-    return _Fold(half, op.Concat(*halves, axis=1), classes, is_label, skips, start, columns, places)
+    table_rows = op.Concat(*halves, full([half, 1], -1, np.int64), axis=1)
+    return _Fold(half, table_rows, classes, is_label, skips, start, columns, places)
 
 
 def ctc(
@@ -81,24 +82,20 @@ def ctc(
     classes = op.Concat(dummy, (used - blank) * fits + blank, dummy, axis=0)
     fold = _fold(classes, label_lengths, frames, steps, blank)
 
-    def finish(loss: Tensor, gradient: Tensor) -> list[Tensor]:
-        is_live = ((arange(steps)[:, None] < frames) & ~op.Equal(loss, np.inf)).unsqueeze(2)
-        broken = op.IsNaN(gradient[:, :, blank]).astype(np.int64).sum() > 0
-        # Where is several times slower than Mul, but only Where clears a NaN in the padding.
-        (masked,) = cond(
-            broken,
-            lambda: op.Where(is_live, gradient, 0),
-            lambda: gradient * is_live.astype(logits.dtype),
-        )
-        return [loss.astype(logits.dtype).unsqueeze(1), masked]
+    def is_live(loss: Tensor) -> Tensor:
+        return arange(steps)[:, None] < op.Where(op.Equal(loss, np.inf), 0, frames)
 
     def few_classes() -> list[Tensor]:
         probabilities = op.Softmax(logits, axis=2)
         loss, posteriors = _align(fold, logits, probabilities, lambda x: x, fold.classes, blank)
-        one_hot = op.Equal(fold.classes.transpose(1, 0).unsqueeze(2), arange(class_count))
-        blank_hot = op.Equal(arange(class_count), blank).astype(logits.dtype)
-        by_class = posteriors @ (one_hot.astype(logits.dtype) - blank_hot)
-        return finish(loss, probabilities - fold.unfold(by_class) - blank_hot)
+        one_hot = op.Equal(arange(class_count)[:, None], arange(class_count)).astype(logits.dtype)
+        # What a label's posterior takes from its own class, it gives back to the blank.
+        by_class = posteriors @ (one_hot - one_hot[blank])[fold.classes.transpose(1, 0)]
+        gradient = (
+            probabilities - fold.unfold(by_class) - op.Expand(one_hot[blank], vector(batch, 1))
+        )
+        rows = op.Where(is_live(loss), arange(steps * batch).reshape(steps, batch), -1)
+        return [loss, ragged.take(gradient.reshape(steps * batch, class_count), rows)]
 
     def many_classes() -> list[Tensor]:
         probabilities = op.Softmax(logits, axis=2)
@@ -113,12 +110,20 @@ def ctc(
         of_labels = fold.unfold(posteriors)[:, :, 1:]
         updates = op.Concat(of_labels.sum(2, keepdims=True) - 1, -of_labels, axis=2)
         targets = fold.classes.transpose(1, 0)[fold.columns]
-        return finish(
-            loss, op.ScatterElements(probabilities, targets, updates, axis=2, reduction="add")
-        )
+        gradient = op.ScatterElements(probabilities, targets, updates, axis=2, reduction="add")
+        live = is_live(loss).unsqueeze(2)
+        # Where is several times slower than Mul, but only Where clears a NaN in the padding.
+        return [
+            loss,
+            *cond(
+                op.IsNaN(gradient[:, :, blank].sum()),
+                lambda: op.Where(live, gradient, 0),
+                lambda: gradient * live.astype(logits.dtype),
+            ),
+        ]
 
     def nothing() -> list[Tensor]:
-        return [full([batch, 1], 0, logits.dtype), full(op.Shape(logits), 0, logits.dtype)]
+        return [full([batch], 0, np.float64), full(op.Shape(logits), 0, logits.dtype)]
 
     def something() -> list[Tensor]:
         if isinstance(class_count, int):
@@ -126,6 +131,7 @@ def ctc(
         return cond(class_count <= _FEW_CLASSES, few_classes, many_classes)
 
     loss, gradient = cond(ragged.longest(frames) > 0, something, nothing)
+    loss = loss.astype(logits.dtype).unsqueeze(1)
     return assume_shape(loss, (logits.shape[1], 1)), assume_shape(gradient, logits.shape)
 
 
@@ -145,25 +151,26 @@ def _align(
     rows, count = slots.sizes()
     table = fold.table(narrow(probabilities), padding=1)
     width = table.size(2)
-    positions = slots + arange(count) * width
-    index = op.Where(fold.is_label, positions, -1).reshape(1, rows * count)
+    # A row without a label reads the spare column, which is all padding.
+    index = op.Where(fold.is_label, slots + arange(count) * width, -1).reshape(1, rows * count)
 
-    def by_row(values: Tensor, nothing: float) -> Tensor:
-        """`[half, rows * 2B]` from a table, with `nothing` in the rows that have no label."""
-        filler = full([fold.half, 1], nothing, np.float64)
-        flat = op.Concat(values.reshape(fold.half, count * width), filler, axis=1)
-        return op.GatherElements(
-            flat, op.Expand(index.astype(np.int32), vector(fold.half, 1)), axis=1
-        )
+    def by_row(values: Tensor, parts: int) -> list[Tensor]:
+        """From a table, `[half / parts, rows, 2B]` for each remainder of a frame's number."""
+        length = op.Div(fold.half, parts)
+        flat = values.reshape(length, parts * (count + 1) * width)
+        wanted = op.Expand(index.astype(np.int32), vector(length, 1))
+        pieces = op.Split.all(flat, axis=1, num_outputs=parts) if parts > 1 else [flat]
+        shape = vector(length, rows, count)
+        return [op.GatherElements(piece, wanted, axis=1).reshape(shape) for piece in pieces]
 
     is_frame = fold.frames >= 0
     blanks = table[:, :, blank_slot].astype(np.float64)
     ratios = table.astype(np.float64) * (is_frame.astype(np.float64) / blanks).unsqueeze(2)
-    blocks = by_row(ratios, 0).reshape(op.Div(fold.half, BLOCK), BLOCK * rows, count)
-    shares, posteriors, in_range = in_linear_domain(blocks, fold.skips, fold.start, dtype)
+    shares, posteriors, in_range = in_linear_domain(
+        by_row(ratios, BLOCK), fold.skips, fold.start, dtype
+    )
     # Softmax rounds to 0 what the log domain can still tell apart.
-    smallest = ragged.pick(table.min(0).reshape(count * width), positions).min()
-    trusted = in_range & (smallest > as_tensor(np.finfo(dtype).tiny * 1e3, dtype))
+    trusted = in_range & (table.min() > np.finfo(dtype).tiny * 1e3)
 
     def by_column(posteriors: Tensor) -> Tensor:
         return posteriors.reshape(fold.half * rows, count).transpose(1, 0)
@@ -172,14 +179,14 @@ def _align(
         logs = fold.table(narrow(op.LogSoftmax(logits, axis=2)), padding=0).astype(np.float64)
         logs = op.Max(logs, LOG_ZERO)
         in_padding = (~is_frame).astype(np.float64).unsqueeze(2) * LOG_ZERO
-        emissions = by_row(logs + in_padding, LOG_ZERO).reshape(fold.half, rows, count)
+        emissions = by_row(logs + in_padding, 1)[0]
         shares, posteriors = in_log_domain(
-            emissions, logs[:, :, blank_slot], fold.skips, fold.start, dtype
+            emissions, logs[:, :-1, blank_slot], fold.skips, fold.start, dtype
         )
         return [op.Where(shares < LOG_ZERO / 4, -np.inf, shares), by_column(posteriors)]
 
     shares, posteriors = cond(
-        trusted, lambda: [shares + op.Log(blanks).sum(0), by_column(posteriors)], exactly
+        trusted, lambda: [shares + op.Log(blanks).sum(0)[:-1], by_column(posteriors)], exactly
     )
     # Rounding can leave a certain label with a probability just above 1.
     loss = op.Max(0.0 - shares.reshape(2, op.Div(count, 2)).sum(0), 0.0)

@@ -10,7 +10,7 @@ weight of being on that row's label, and of being on the blank before it. Dummy 
 emit nothing. The blanks' posterior is what the labels leave over, so it is never formed.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,7 +20,7 @@ from onnx_ops.graph.facts import DType
 from onnx_ops.graph.idioms import assume_shape
 
 # Frames between two rescalings. They are unrolled into one Scan step.
-BLOCK = 16
+BLOCK = 8
 # Added to each rescaled blank state, so that underflow can only overstate the total.
 _FLOOR = 1e-290
 _MAX_ERROR = 1e-11
@@ -71,11 +71,13 @@ def across(state: Tensor) -> Tensor:
 
 
 def in_linear_domain(
-    ratios: Tensor, skips: Tensor, start: Tensor, dtype: DType
+    ratios: Sequence[Tensor], skips: Tensor, start: Tensor, dtype: DType
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Each column's share of the log total, the posteriors, and whether both can be trusted.
 
-    `ratios[blocks, BLOCK * rows, 2B]` are the labels' probabilities over the blank's, in float64.
+    `ratios[k]`, of shape `[blocks, rows, 2B]`, holds for frame k of each block the labels'
+    probabilities over the blank's, in float64. Scan reads such inputs without a copy.
+
     A step is six cheap nodes, several times faster than in the log domain, but confidently wrong
     predictions exceed even float64's range. The outward pass measures that: the paths that reach
     the true start, and not `_FLOOR`, must make up the whole total.
@@ -83,33 +85,29 @@ def in_linear_domain(
     inward = Chain(previous_rows(start), skips.astype(np.float64))
     outward, start = inward.outward(), start.astype(np.float64)
 
-    def frames_of(block: Tensor) -> list[Tensor]:
-        return [assume_shape(x, start.shape) for x in op.Split.all(block, num_outputs=BLOCK)]
-
-    def go_in(labels: Tensor, blanks: Tensor, block: Tensor) -> list[Tensor]:
+    def go_in(labels: Tensor, blanks: Tensor, *frames: Tensor) -> list[Tensor]:
         stored = []
-        for frame in frames_of(block):
+        for frame in frames:
             arrivals, blanks = inward.advance(labels, blanks)
             labels = arrivals * frame
             stored.append(arrivals)
         scale = (labels + blanks).max(0)
-        return [labels / scale, blanks / scale + _FLOOR, op.Concat(*stored, axis=0), scale]
+        return [labels / scale, blanks / scale + _FLOOR, scale, *stored]
 
-    def go_out(labels: Tensor, blanks: Tensor, *per_block: Tensor) -> list[Tensor]:
-        block, stored, scale = per_block
-        labels, blanks, seen = labels / scale, blanks / scale, []
-        for frame in reversed(frames_of(block)):
+    def go_out(labels: Tensor, blanks: Tensor, scale: Tensor, *block: Tensor) -> list[Tensor]:
+        labels, blanks, products = labels / scale, blanks / scale, []
+        for frame, stored in reversed(list(zip(block[:BLOCK], block[BLOCK:], strict=True))):
             arrivals, blanks = outward.advance(labels, blanks)
             labels = arrivals * frame
-            seen.append(labels)
-        posteriors = (stored * op.Concat(*reversed(seen), axis=0)).astype(dtype)
+            products.append(stored * labels)
+        posteriors = op.Concat(*reversed(products), axis=0).astype(dtype)
         # Denormal numbers would slow down what follows.
         return [labels, blanks, posteriors + np.finfo(dtype).tiny ** 0.8]
 
-    labels, blanks, stored, scales = scan(go_in, [zeros_like(start), start], [ratios])
+    labels, blanks, scales, *stored = scan(go_in, [zeros_like(start), start], ratios)
     total = inward.crossings(labels, blanks).sum(0)
     turned = [across(labels) / total, across(blanks) / total]
-    labels, blanks, posteriors = scan(go_out, turned, [ratios, stored, scales], reverse=True)
+    labels, blanks, posteriors = scan(go_out, turned, [scales, *ratios, *stored], reverse=True)
     genuine = (start * (labels + inward.shifted(blanks))).sum(0)
     doubts = (~(abs(genuine - 1) < _MAX_ERROR)).astype(np.int64).sum()
     return op.Log(scales).sum(0) + op.Log(total) / 2, posteriors, op.Equal(doubts, 0)

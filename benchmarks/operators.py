@@ -1,0 +1,250 @@
+"""The core operators with their gradients, as `export_op` writes them, beside their peers."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+import onnx_ops
+from benchmarks.harness import OURS, TORCH, Case, Run, ort_run
+
+Arrays = Mapping[str, np.ndarray]
+ROWS = 100_000
+
+
+def normal(*shape: int, seed: int = 0) -> np.ndarray:
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def ours(
+    name: str, inputs: Arrays, cotangent: np.ndarray, compared: Sequence[str], **attrs: Any
+) -> Run:
+    """Every output of the file is fetched, though only some are compared."""
+    model = onnx_ops.export_op(name, inputs, grad=True, **attrs)
+    run = ort_run(model, {**inputs, model.graph.input[-1].name: cotangent})
+    names = [output.name for output in model.graph.output]
+
+    def chosen() -> list[object]:
+        results = run()
+        return [results[names.index(name)] for name in compared]
+
+    return chosen
+
+
+def with_autograd(function: Callable[..., Any], inputs: Arrays, cotangent: np.ndarray) -> Run:
+    """The result of `function`, and its gradient for each floating-point input."""
+    import torch
+
+    tensors = {name: torch.from_numpy(x) for name, x in inputs.items()}
+    leaves = [x.requires_grad_() for x in tensors.values() if x.is_floating_point()]
+
+    def run() -> list[object]:
+        out = function(**tensors)
+        return [out.detach(), *torch.autograd.grad(out, leaves, torch.from_numpy(cotangent))]
+
+    return run
+
+
+def case(
+    title: str,
+    target: float,
+    name: str,
+    make_inputs: Callable[[], Arrays],
+    in_torch: Callable[..., Any],
+    peers: Mapping[str, Callable[[Arrays, np.ndarray], Run]] | None = None,
+    attrs: Mapping[str, Any] | None = None,
+) -> Case:
+    operator = onnx_ops.ops.OPERATORS[name]
+    main = operator.outputs[0].name
+
+    def side(prepare: Callable[[Arrays, np.ndarray], Run]) -> Run:
+        inputs = make_inputs()
+        return prepare(inputs, normal(*output_shape(), seed=9))
+
+    @cache
+    def output_shape() -> tuple[int, ...]:
+        inputs = make_inputs()
+        return np.shape(ort_run(onnx_ops.export_op(name, inputs, **(attrs or {})), inputs)()[0])
+
+    compared = [main, *(f"{slot.name}_grad" for slot in operator.values)]
+    sides = {
+        OURS: partial(ours, name, compared=compared, **(attrs or {})),
+        TORCH: partial(with_autograd, in_torch),
+        **(peers or {}),
+    }
+    return Case(title, target, {key: partial(side, prepare) for key, prepare in sides.items()})
+
+
+def ctc_inputs(steps: int, batch: int, classes: int, longest: int, spread: float = 1) -> Arrays:
+    """Lengths are uniform between half and all of the padded size; the first is full."""
+    rng = np.random.default_rng(0)
+    frames, lengths = (rng.integers(size // 2, size + 1, batch) for size in (steps, longest))
+    frames[0], lengths[0] = steps, longest
+    return {
+        "logits": normal(steps, batch, classes) * np.float32(spread),
+        "labels": rng.integers(1, classes, (batch, longest)),
+        "logits_lengths": frames,
+        "label_lengths": lengths,
+    }
+
+
+def torch_ctc(logits: Any, labels: Any, logits_lengths: Any, label_lengths: Any) -> Any:
+    from torch.nn.functional import ctc_loss
+
+    log_p = logits.log_softmax(2)
+    return ctc_loss(
+        log_p, labels, logits_lengths, label_lengths, reduction="none", zero_infinity=True
+    )[:, None]
+
+
+def optax_ctc(inputs: Arrays, cotangent: np.ndarray) -> Run:
+    import jax
+    import optax
+
+    def paddings(lengths: np.ndarray, size: int) -> Any:
+        return jax.numpy.asarray(np.arange(size) >= lengths[:, None], np.float32)
+
+    @jax.jit
+    def step(logits: Any, g: Any, *rest: Any) -> Any:
+        loss, pullback = jax.vjp(lambda x: optax.ctc_loss(x, *rest), logits)
+        return loss, *pullback(g)
+
+    arguments = [
+        jax.numpy.asarray(inputs["logits"].swapaxes(0, 1)),  # optax is batch-first
+        jax.numpy.asarray(cotangent[:, 0]),
+        paddings(inputs["logits_lengths"], len(inputs["logits"])),
+        jax.numpy.asarray(inputs["labels"], np.int32),
+        paddings(inputs["label_lengths"], inputs["labels"].shape[1]),
+    ]
+
+    def run() -> list[object]:
+        loss, gradient = map(np.asarray, step(*arguments))
+        return [loss, gradient.swapaxes(0, 1)]
+
+    return run
+
+
+def paddle_ctc(inputs: Arrays, cotangent: np.ndarray) -> Run:
+    import paddle
+
+    logits, g = paddle.to_tensor(inputs["logits"], stop_gradient=False), paddle.to_tensor(cotangent)
+    labels = paddle.to_tensor(inputs["labels"].astype(np.int32))
+    lengths = [paddle.to_tensor(inputs[name]) for name in ("logits_lengths", "label_lengths")]
+
+    def run() -> list[object]:
+        loss = paddle.nn.functional.ctc_loss(logits, labels, *lengths, reduction="none")
+        return [loss.detach(), *paddle.grad(loss, logits, g.reshape(loss.shape))]
+
+    return run
+
+
+def ctc_case(target: float, *sizes: int, spread: float = 1) -> Case:
+    title = f"CTC {sizes}" + (f", logits x {spread:g}" if spread != 1 else "")
+    inputs = partial(ctc_inputs, *sizes, spread=spread)
+    # Paddle clamps, and optax's log 0 is -1e5: neither is exact on such logits.
+    peers = {"optax": optax_ctc, "Paddle": paddle_ctc} if spread == 1 else {}
+    return case(title, target, "warpctc", inputs, torch_ctc, peers)
+
+
+def gru_unit_inputs(batch: int, size: int) -> Arrays:
+    return {
+        "input": normal(batch, 3 * size),
+        "hidden_prev": normal(batch, size, seed=1),
+        "weight": normal(size, 3 * size, seed=2) / np.float32(size**0.5),
+        "bias": normal(1, 3 * size, seed=3),
+    }
+
+
+def torch_gru_unit(input: Any, hidden_prev: Any, weight: Any, bias: Any) -> Any:
+    """nn.GRUCell resets after the product, so this is Paddle's cell in PyTorch's operators."""
+    size = len(weight)
+    gate_weight, candidate_weight = weight.view(-1).split([2 * size * size, size * size])
+    gates, candidate = (input + bias).split([2 * size, size], 1)
+    update, reset = gates.addmm(hidden_prev, gate_weight.view(size, -1)).sigmoid().chunk(2, 1)
+    candidate = candidate.addmm(reset * hidden_prev, candidate_weight.view(size, -1)).tanh()
+    return hidden_prev.lerp(candidate, update)
+
+
+def uneven(count: int, mean: int, seed: int = 0) -> np.ndarray:
+    return np.random.default_rng(seed).integers(0, 2 * mean + 1, count)
+
+
+def offsets_of(lengths: np.ndarray) -> np.ndarray:
+    return np.cumsum([0, *lengths])
+
+
+def unpad_inputs(width: int) -> Arrays:
+    return {"x": normal(ROWS // 50, 100, width), "lengths": uneven(ROWS // 50, 50)}
+
+
+def torch_unpad(x: Any, lengths: Any) -> Any:
+    import torch
+
+    kept = (torch.arange(x.shape[1]) < lengths[:, None]).view(-1).nonzero().view(-1)
+    return x.flatten(0, 1).index_select(0, kept)
+
+
+def expand_rows_inputs(width: int) -> Arrays:
+    return {"x": normal(ROWS // 20, width), "ref_offsets": offsets_of(uneven(ROWS // 20, 20))}
+
+
+def expand_sequences_inputs(width: int) -> Arrays:
+    x_offsets, ref_offsets = (offsets_of(uneven(ROWS // 50, mean, mean)) for mean in (10, 5))
+    return {"x": normal(x_offsets[-1], width), "x_offsets": x_offsets, "ref_offsets": ref_offsets}
+
+
+def torch_expand(x: Any, ref_offsets: Any, x_offsets: Any = None) -> Any:
+    import torch
+
+    copied = torch.repeat_interleave(ref_offsets.diff())
+    if x_offsets is None:
+        return x.index_select(0, copied)
+    lengths = x_offsets.diff()[copied]
+    shifts = (x_offsets[copied] - (lengths.cumsum(0) - lengths)).repeat_interleave(lengths)
+    return x.index_select(0, shifts + torch.arange(len(shifts)))
+
+
+CASES = [
+    ctc_case(2.5, 150, 32, 28, 40),
+    ctc_case(5, 150, 32, 5000, 20),
+    ctc_case(5, 40, 64, 6625, 15),
+    ctc_case(3, 800, 16, 32, 200),
+    ctc_case(0.7, 150, 1, 28, 40),
+    # Confident and wrong, which takes the log-domain path.
+    ctc_case(1, 800, 16, 32, 200, spread=20),
+    *(
+        case(
+            f"gru_unit {batch} x {size}",
+            1,
+            "gru_unit",
+            partial(gru_unit_inputs, batch, size),
+            torch_gru_unit,
+        )
+        for batch, size in [(32, 128), (64, 512)]
+    ),
+    *(
+        case(
+            f"log_softmax {rows} x {width}",
+            1,
+            "log_softmax",
+            lambda rows=rows, width=width: {"x": normal(rows, width)},
+            lambda x: x.log_softmax(-1),
+        )
+        for rows, width in [(ROWS, 32), (1024, 5000)]
+    ),
+    *(
+        case(f"{title} 100,000 x {width}", 1, name, partial(inputs, width), in_torch)
+        for title, name, inputs, in_torch in [
+            ("sequence_unpad", "sequence_unpad", unpad_inputs, torch_unpad),
+            ("sequence_expand of rows", "sequence_expand", expand_rows_inputs, torch_expand),
+            (
+                "sequence_expand of sequences",
+                "sequence_expand",
+                expand_sequences_inputs,
+                torch_expand,
+            ),
+        ]
+        for width in (16, 128)
+    ),
+]
