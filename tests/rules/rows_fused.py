@@ -1,4 +1,4 @@
-"""onnxruntime's own operators. Each check also compares the lowered forward pass with its kernel."""
+"""onnxruntime's own operators. Each check compares the lowered forward pass too."""
 
 from functools import partial
 
@@ -13,7 +13,8 @@ IMAGE, KERNEL = values(1, 2, 4, 4), stored(values(3, 2, 3, 3, low=-0.5, high=0.5
 TOKENS, SEGMENTS = np.int32([[4, 0, 4], [1, 2, 3]]), np.int32([[0, 0, 1], [0, 1, 1]])
 MASK = np.int32([[1, 1, 0], [1, 1, 1]])
 PROJECTION = values(4, 12, low=-0.6, high=0.6)
-TABLES = values(5, 4), values(6, 4), values(2, 4)
+TABLES = stored(values(5, 4)), stored(values(6, 4)), stored(values(2, 4))
+AFFINE = stored(SCALE), stored(SHIFT)
 
 ROWS = [
     contrib("Gelu", X),
@@ -39,15 +40,14 @@ ROWS = [
     row("SimplifiedLayerNormalization", X, values(3, 4), opset=14, axis=1, epsilon=0.1),
     row("SimplifiedLayerNormalization", X, SCALE, outputs=2),
     row("LayerNormalization", X, SCALE, SHIFT, opset=12),
-    contrib("EmbedLayerNormalization", TOKENS, SEGMENTS, *TABLES, SCALE, SHIFT, MASK, outputs=3),
+    contrib("EmbedLayerNormalization", TOKENS, SEGMENTS, *TABLES, *AFFINE, MASK, outputs=3),
     contrib(
         "EmbedLayerNormalization",
         TOKENS,
         None,
         *TABLES[:2],
         None,
-        SCALE,
-        SHIFT,
+        *AFFINE,
         None,
         TOKENS[:1],
         outputs=2,

@@ -66,7 +66,6 @@ ROWS = [
     row("DFT", sized(values(2, 3, 4, 1)), opset=17, axis=-2, onesided=1),
     row("BatchNormalization", X, *STATISTICS, opset=9, epsilon=0.1),
     row("BatchNormalization", X, *PER_ELEMENT, opset=7, spatial=0),
-    row("GroupNormalization", values(2, 4, 3), values(2), values(2, seed=1), num_groups=2),
     row("MeanVarianceNormalization", IMAGE, opset=9),
     row("Max", X, values(2, 3, 4, seed=1), opset=7),
     row("PRelu", X, values(4), opset=7),

@@ -36,7 +36,7 @@ def _blocks(taps: Taps, size: Size) -> tuple[Tensor, Tensor]:
     block = op.Div(source, _BLOCK)
     first = op.ScatterElements(full([count], 0, np.int64) + outputs, block, reader, reduction="min")
     offset = reader - first[block]
-    run = op.Concat(offset, [0], axis=0).max() + 1
+    run = op.Concat(offset, [-1], axis=0).max() + 1
     empty = full([count * _BLOCK * run], 0, weights.dtype)
     matrices = op.ScatterElements(empty, source * run + offset, weights, reduction="add")
     readers = op.Min(first.unsqueeze(1) + arange(run), outputs - 1)

@@ -116,7 +116,10 @@ def _taps(node: Node, axis: _Axis) -> Taps:
     position = op.Where(op.Equal(axis.scale, 1), _steps(axis), _position(node, axis))
     last = _float(axis.size - 1)
     if node.attr("antialias"):
-        taps = _filtered(node, position, op.Min(axis.scale, 1))
+        # In this mode onnxruntime skips an axis that keeps its length, whatever its scale.
+        skipped = op.Equal(as_tensor(axis.size), axis.new_size)
+        sharpness = op.Where(skipped, 1, op.Min(axis.scale, 1))
+        taps = _filtered(node, op.Where(skipped, _steps(axis), position), sharpness)
     elif node.attr("mode") == "cubic":
         taps = cubic_taps(position, node.attr("cubic_coeff_a"))
     else:
