@@ -76,20 +76,31 @@ def _graph(x: Tensor, offsets: Tensor, pool_type: PoolType, pad_value: float) ->
 def _grad_graph(
     x: Tensor, offsets: Tensor, out: Tensor, out_grad: Tensor, pool_type: PoolType
 ) -> Tensor:
-    ids = ragged.sequence_ids(offsets)
     if pool_type in _POWERS:
-        return ragged.pick(_scaled(out_grad, offsets, pool_type), ids)
+        return ragged.pick(_scaled(out_grad, offsets, pool_type), ragged.sequence_ids(offsets))
     filled = op.Compress(arange(out.size(0)), ragged.lengths_of(offsets) > 0)
-    if pool_type != "max":
-        nowhere = full([x.size(0)], -1, np.int64)
-        sources = op.ScatterElements(nowhere, _end_rows(offsets, pool_type)[filled], filled)
-        return ragged.take(out_grad, sources)
-    # Of the rows that reach the maximum, the first is the one furthest from its sequence's end.
-    to_end = (ragged.pick(offsets[1:], ids) - arange(x.size(0))).astype(x.dtype)
+    if pool_type == "max":
+        return _max_grad(x, offsets, out, out_grad, filled)
+    nowhere = full([x.size(0)], -1, np.int64)
+    sources = op.ScatterElements(nowhere, _end_rows(offsets, pool_type)[filled], filled)
+    return ragged.take(out_grad, sources)
+
+
+def _max_grad(x: Tensor, offsets: Tensor, out: Tensor, out_grad: Tensor, filled: Tensor) -> Tensor:
+    ids = ragged.sequence_ids(offsets)
     reaches = (~(x < ragged.pick(out, ids))).astype(x.dtype)
-    furthest = ragged.segment_max(reaches * ragged.column(to_end, x), offsets)[filled]
-    winners = ragged.column(offsets[1:][filled], x) - furthest.astype(np.int64)
-    return op.ScatterElements(zeros_like(x), winners, out_grad[filled])
+
+    def to_first() -> Tensor:
+        """Of the rows that reach the maximum, the first is furthest from its sequence's end."""
+        to_end = (ragged.pick(offsets[1:], ids) - arange(x.size(0))).astype(x.dtype)
+        furthest = ragged.segment_max(reaches * ragged.column(to_end, x), offsets)[filled]
+        winners = ragged.column(offsets[1:][filled], x) - furthest.astype(np.int64)
+        return op.ScatterElements(zeros_like(x), winners, out_grad[filled])
+
+    # Without ties, a product does it in a third of the time, unless it would make 0 * inf.
+    ties = (reaches.sum(0).astype(np.int64) - filled.size(0)).sum()
+    plain = op.Equal(ties, 0) & (abs(out_grad.sum()) < np.inf)
+    return cond(plain, lambda: reaches * ragged.pick(out_grad, ids), to_first)[0]
 
 
 def _scaled(rows: Tensor, offsets: Tensor, pool_type: PoolType) -> Tensor:

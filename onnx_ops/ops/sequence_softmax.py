@@ -3,7 +3,7 @@
 import numpy as np
 
 from onnx_ops.errors import GraphError
-from onnx_ops.graph import Tensor, as_tensor, guarded, op, reshape_like
+from onnx_ops.graph import Tensor, as_tensor, cond, guarded, op, reshape_like
 from onnx_ops.graph.facts import Array
 from onnx_ops.ops import ragged, ragged_hooks, ragged_numpy
 from onnx_ops.ops.definition import operator
@@ -35,7 +35,12 @@ def sequence_softmax_grad(offsets: Array, out: Array, out_grad: Array) -> Array:
 @sequence_softmax.graph
 def _graph(x: Tensor, offsets: Tensor) -> Tensor:
     values, ids = x.reshape(x.size(0)), ragged.sequence_ids(offsets)
-    powers = op.Exp(values - ragged.pick(ragged.segment_max(values, offsets), ids))
+
+    def shifted() -> Tensor:
+        return values - ragged.pick(ragged.segment_max(values, offsets), ids)
+
+    # The maxima take a quarter of the time, and moderate values do not need them.
+    powers = op.Exp(cond(abs(values).max() < 30, lambda: values, shifted)[0])
     return reshape_like(powers / ragged.pick(ragged.segment_sum(powers, offsets), ids), x)
 
 

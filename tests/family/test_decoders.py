@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from onnx_ops import GraphError, export_op, ops
-from tests.family.running import assert_same, operator_runner, reference, run_operator
+from tests.family.running import assert_same, reference, run_operator
 
 FRAMES, CLASSES = 5, 3
 LENGTHS = np.array([5, 5, 4, 3, 2, 1, 0])
@@ -91,13 +91,11 @@ def test_the_beam_finds_what_greedy_decoding_misses():
 def test_forced_alignment_is_the_best_path_that_spells_the_label(blank):
     inputs, paths = problem(blank)
     tokens = [c for c in range(CLASSES) if c != blank]
-    examples = inputs | {"labels": np.zeros((1, 1), int), "label_lengths": LENGTHS}
-    align = operator_runner("ctc_forced_align", examples, blank=blank)
     log_probs = ops.log_softmax.reference({"x": inputs["logits"]})["out"]
     for label in (s for n in range(4) for s in itertools.product(tokens, repeat=n)):
         inputs["labels"] = np.tile([*label, *[99] * (4 - len(label))], (len(LENGTHS), 1))
         inputs["label_lengths"] = np.full(len(LENGTHS), len(label))
-        found = align(inputs)
+        found = run_operator("ctc_forced_align", inputs, blank=blank)
         assert_same(found, reference("ctc_forced_align", inputs, blank=blank))
         for b, scores in enumerate(paths):
             fitting = {

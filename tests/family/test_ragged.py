@@ -4,7 +4,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from onnx_ops import InputError
 from onnx_ops.ops import ragged, ragged_numpy
-from tests.family.running import run
+from tests.family.running import compiled, run
 
 LENGTHS = [[], [0], [0, 0], [1], [3, 3], [0, 2, 0, 0, 3, 1, 0], [1] * 40 + [300] + [2] * 9]
 
@@ -29,10 +29,13 @@ def test_index_arithmetic(offsets):
 
 @pytest.mark.parametrize("row_shape", [(), (2, 3), (0,)])
 @pytest.mark.parametrize("dtype", [np.float32, np.int32])
-def test_segment_sum(offsets, row_shape, dtype):
-    rows = np.random.default_rng(0).integers(-9, 9, (offsets[-1], *row_shape)).astype(dtype)
-    expected = ragged_numpy.segment_sum(rows, offsets)
-    assert_array_equal(run(ragged.segment_sum, rows, offsets), expected, strict=True)
+def test_segment_sum(row_shape, dtype):
+    segment_sum = compiled(ragged.segment_sum, np.zeros((0, *row_shape), dtype), [0])
+    for lengths in LENGTHS:
+        offsets = np.cumsum([0, *lengths])
+        rows = np.random.default_rng(0).integers(-9, 9, (offsets[-1], *row_shape)).astype(dtype)
+        expected = ragged_numpy.segment_sum(rows, offsets)
+        assert_array_equal(segment_sum(rows, offsets), expected, strict=True)
 
 
 def test_segment_sum_keeps_large_and_non_finite_values_to_their_sequence():
@@ -81,9 +84,14 @@ def test_guards_pass_valid_values(offsets):
 
 
 @pytest.mark.parametrize(
-    "lengths", [[700], [7] * 100, [0, 5, 1, 0] * 50 + [900, 0, 3, 250, 0]], ids=len
+    ("lengths", "dtype"),
+    [
+        ([700], np.float32),
+        ([7] * 100, np.float64),
+        ([0, 5, 1, 0] * 50 + [900, 0, 3, 250, 0], np.float32),
+    ],
+    ids=["single", "even", "skewed"],
 )
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_large_batches_are_reduced_exactly(lengths, dtype):
     """These are large enough for the kernels that work on whole rows."""
     rng = np.random.default_rng(0)

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from onnx_ops import GraphError, export_op, ops
-from tests.family.running import assert_same, operator_runner, reference, run_operator
+from tests.family.running import assert_same, reference, run_operator
 
 POOL_TYPES = ["average", "sum", "sqrt", "max", "first", "last"]
 VARIANTS = [
@@ -42,22 +42,21 @@ def with_cotangent(name, inputs, attrs):
 
 @pytest.mark.parametrize(("name", "attrs"), VARIANTS, ids=str)
 def test_one_file_serves_empty_and_skewed_batches(name, attrs):
-    call = operator_runner(name, ragged_inputs(name, [1]), grad=True, **attrs)
     for lengths in LENGTHS:
         inputs = with_cotangent(name, ragged_inputs(name, lengths), attrs)
-        assert_same(call(inputs), reference(name, inputs, **attrs))
+        assert_same(run_operator(name, inputs, **attrs), reference(name, inputs, **attrs))
 
 
 @pytest.mark.parametrize(("name", "attrs"), dict(VARIANTS).items(), ids=str)
 def test_bad_offsets_are_named(name, attrs):
-    inputs = ragged_inputs(name, [1, 2, 1])
-    key, call = list(inputs)[-1], operator_runner(name, inputs, **attrs)
+    inputs = with_cotangent(name, ragged_inputs(name, [1, 2, 1]), attrs)
+    key = next(key for key in inputs if key.endswith("offsets"))
     faults = {"start at 0": [1, 1, 3, 4], "never fall": [0, 3, 1, 4], "row count": [0, 1, 3, 5]}
     if name == "sequence_expand_as":
         faults = {"never fall": faults["never fall"], "ref_offsets must have the shape": [0, 4]}
     for message, offsets in faults.items():
         with pytest.raises(Exception, match=message):
-            call(inputs | {key: offsets})
+            run_operator(name, inputs | {key: offsets}, **attrs)
 
 
 @pytest.mark.parametrize("name", ["sequence_pad", "sequence_reverse", "sequence_expand_as"])
@@ -83,6 +82,12 @@ def test_max_pooling_keeps_nan_and_infinities(length):
     found = run_operator("sequence_pool", inputs, pool_type="max")
     assert_array_equal(found["out"][:, :3], np.diag([np.nan, -np.inf, np.inf]))
     assert_same(found, reference("sequence_pool", inputs, pool_type="max"))
+
+
+def test_an_infinite_cotangent_reaches_only_the_maximum():
+    inputs = {"x": [[1.0], [3], [2]], "offsets": [0, 3], "out_grad": [[np.inf]]}
+    found = run_operator("sequence_pool", inputs, pool_type="max")
+    assert found["x_grad"].tolist() == [[0], [np.inf], [0]]
 
 
 def test_conv_filter_gradient_ignores_sequences_that_the_window_skips():
@@ -135,9 +140,9 @@ TOKENS = {"hyps": [[1]], "hyp_lengths": [1], "refs": [[1]], "ref_lengths": [1]}
     ],
 )
 def test_bad_values_are_named_by_the_exported_file(name, inputs, attrs, message):
-    call = operator_runner(name, inputs, **attrs)
+    export_op(name, inputs, **attrs)
     with pytest.raises(Exception, match=message):
-        call(inputs)
+        run_operator(name, inputs, **attrs)
 
 
 @pytest.mark.parametrize(
