@@ -23,7 +23,7 @@ def thresholded_relu(node: Node, g: Tensor) -> Tensor:
 
 @vjp("LeakyRelu")
 def leaky_relu(node: Node, g: Tensor) -> Tensor:
-    alpha = node.attr("alpha")
+    alpha: float = node.attr("alpha")
     positive = (node.output if alpha >= 0 else node.input) > 0
     return g * (indicator(positive, g) * (1 - alpha) + alpha)
 
@@ -54,7 +54,7 @@ def elu(node: Node, g: Tensor) -> Tensor:
 
 @vjp("Selu")
 def selu(node: Node, g: Tensor) -> Tensor:
-    return g * node.attr("gamma") * _exponential_slope(node.input, node.attr("alpha"))
+    return g * float(node.attr("gamma")) * _exponential_slope(node.input, node.attr("alpha"))
 
 
 @vjp("Celu")
@@ -70,7 +70,7 @@ def sigmoid(node: Node, g: Tensor) -> Tensor:
 @vjp("HardSigmoid")
 def hard_sigmoid(node: Node, g: Tensor) -> Tensor:
     y = node.output
-    return g * (indicator((y > 0) & (y < 1), g) * node.attr("alpha"))
+    return g * (indicator((y > 0) & (y < 1), g) * float(node.attr("alpha")))
 
 
 @vjp("HardSwish")

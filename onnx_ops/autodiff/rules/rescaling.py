@@ -55,8 +55,8 @@ def mean_variance_normalization(node: Node) -> Tensor:
 
 @vjp("LRN")
 def local_response_normalization(node: Node, g: Tensor) -> Tensor:
-    x, size, beta = node.input, node.attr("size"), node.attr("beta")
-    weight, before, after = node.attr("alpha") / size, (size - 1) // 2, size // 2
+    x, size, beta = node.input, int(node.attr("size")), float(node.attr("beta"))
+    weight, before, after = float(node.attr("alpha")) / size, (size - 1) // 2, size // 2
     base = _sum_of_channels(x * x, before, after) * weight + node.attr("bias")
     neighbours = _sum_of_channels(g * node.output / base, after, before)
     return g * op.Exp(op.Log(base) * -beta) - x * neighbours * (2 * weight * beta)

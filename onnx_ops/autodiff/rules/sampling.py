@@ -77,7 +77,8 @@ def _regular_positions(node: Node, axis: int, window: list[Size], grid: list[Siz
     stride, dilation = ((node.attr(name) or [1] * rank)[axis] for name in ("strides", "dilations"))
     taps = (arange(window[axis]) * dilation).unsqueeze(*range(1, 2 * rank - axis))
     corners = (arange(grid[axis]) * stride).unsqueeze(*range(1, rank - axis))
-    return taps + corners - (node.attr("pads") or [0] * rank)[axis]
+    margin: int = (node.attr("pads") or [0] * rank)[axis]
+    return taps + corners - margin
 
 
 @vjp("AffineGrid")
