@@ -27,12 +27,14 @@ class Case:
 
     A peer whose preparation raises `ImportError` is left out. `target` is the speed to reach, in
     multiples of PyTorch's; `tolerance` bounds the relative L2 difference of all results together.
+    `imports` are loaded before memory is counted.
     """
 
     name: str
     target: float
     sides: Mapping[str, Callable[[], Run]]
     tolerance: float = 1e-3
+    imports: Sequence[str] = ()
 
 
 def ort_run(

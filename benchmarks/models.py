@@ -15,6 +15,12 @@ from benchmarks.harness import OURS, THREADS, TORCH, Case, Run, ort_run
 from tests.corpus import model_path
 
 Feeds = dict[str, np.ndarray]
+LIBRARIES = [
+    "onnx_ops.training.trainer",
+    "torch._dynamo",
+    "transformers.models.bert.modeling_bert",
+    "transformers.models.resnet.modeling_resnet",
+]
 
 
 def noise(*shape: int) -> np.ndarray:
@@ -118,10 +124,16 @@ class Workload:
 
     def gradients(self, target: float = 1) -> Case:
         sides = {OURS: self.our_gradients, TORCH: self.torch_gradients}
-        return Case(f"gradients of {self.title}", target, sides)
+        # In float32, a few ReLUs of a deep network fall on the other side of their kink.
+        return Case(f"gradients of {self.title}", target, sides, tolerance=1e-2, imports=LIBRARIES)
 
     def step(self) -> Case:
-        return Case(f"AdamW step of {self.title}", 1, {OURS: self.our_step, TORCH: self.torch_step})
+        return Case(
+            f"AdamW step of {self.title}",
+            1,
+            {OURS: self.our_step, TORCH: self.torch_step},
+            imports=LIBRARIES,
+        )
 
 
 def recurrent_case(kind: str, hidden: int, target: float) -> Case:

@@ -160,6 +160,11 @@ def _sharper_shape(
     if op_type == "Einsum" and inferred is not None and len(inputs) > 1:
         # ONNX takes each letter's first size, which may be a 1 that is broadcast.
         return tuple(dim if isinstance(dim, int) and dim != 1 else Symbol() for dim in inferred)
+    if op_type == "Resize" and inferred is not None and len(inputs) < 4:
+        # onnxruntime multiplies by a scale in float32, and can round to another size than ONNX.
+        scales = None if inputs[-1] is None else inputs[-1].constant
+        if scales is None or (scales % 1).any():
+            return tuple(a if a == b else Symbol() for a, b in zip(source, inferred, strict=True))
     if op_type == "Flatten":
         axis = attrs.get("axis", 1)
         return sizes.product(source[:axis]), sizes.product(source[axis:])
@@ -210,8 +215,18 @@ def _window_counts(
     return counts
 
 
+def _runs_back_to_the_start(inputs: Sequence[Facts | None]) -> bool:
+    """With a negative step, onnxruntime reads the largest integer as "no end"; ONNX does not."""
+    ends, steps = (x and x.constant for x in (inputs[2], inputs[4] if len(inputs) > 4 else None))
+    return (
+        ends is not None and steps is not None and bool(((steps < 0) & (ends >= 2**31 - 1)).any())
+    )
+
+
 def _sliced(source: Shape, inputs: Sequence[Facts | None], inferred: Shape | None) -> Shape | None:
     """Axes that a Slice does not name keep their size, even if its bounds are dynamic."""
+    if _runs_back_to_the_start(inputs):
+        inferred = None
     if len(inputs) < 4 or inputs[3] is None or (axes := inputs[3].constant) is None or not source:
         return inferred or sizes.unknown(len(source))
     cut = {int(axis) % len(source) for axis in axes.flat}

@@ -137,5 +137,5 @@ def _evaluate(
             return data[rest[0]]
         case "Slice" if data.ndim == 1 and rest[0].size == 1:
             step = rest[3].item() if len(rest) > 3 and rest[3] is not None else 1
-            return data[rest[0].item() : rest[1].item() : step]
+            return data[rest[0].item() : rest[1].item() : step] if step > 0 else None
     return None

@@ -273,8 +273,10 @@ class _Graph:
             value = ir.Value(
                 name="" if omitted else self.wishes.get(tensor) or self.names.claim(wish)
             )
-            foreign = node.domain and node.function is None and tensor.facts.dtype is not None
-            self.values[tensor] = self._typed(value, tensor.facts) if foreign else value
+            # onnxruntime cannot infer the type behind a foreign node, even in a function.
+            declare = node.domain and tensor.facts.dtype is not None
+            facts = tensor.facts if node.function is None else Facts(tensor.facts.dtype)
+            self.values[tensor] = self._typed(value, facts) if declare else value
         values = [self.values[tensor] for tensor in outputs]
         self.nodes.append(
             ir.Node(

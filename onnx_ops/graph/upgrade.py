@@ -106,5 +106,7 @@ def _group_norm(node: Node) -> Tensor:
     """Before opset 21, scale and bias have one element for each group, not for each channel."""
     x, scale, bias = node.operands
     groups = op.Reshape(x, [0, node.attrs["num_groups"], -1])
-    epsilon = node.attrs.get("epsilon", 1e-5)
-    return reshape_like(op.InstanceNormalization(groups, scale, bias, epsilon=epsilon), x)
+    centred = groups - groups.mean(2, keepdims=True)
+    variance = (centred * centred).mean(2, keepdims=True)
+    gain = scale.unsqueeze(1) / op.Sqrt(variance + node.attrs.get("epsilon", 1e-5))
+    return reshape_like(centred * gain + bias.unsqueeze(1), x)

@@ -127,7 +127,8 @@ ROWS = [
         HEADER
         + """main (float x, float w) => (y) {
             rows = SplitToSequence(x)
-            mapped = SequenceMap <body = body (float[1,3] a, float[3,3] b) => (float[1,3] c) { c = MatMul(a, b) }> (rows, w)
+            mapped = SequenceMap <body = body (float[1,3] a, float[3,3] b)
+                => (float[1,3] c) { c = MatMul(a, b) }> (rows, w)
             y = ConcatFromSequence <axis = 0> (mapped)
         }""",
         x=sized(X),

@@ -61,6 +61,9 @@ ROWS = [
     built("nearly-hard-swish", lambda x: x * op.Clip(x + 2, 0, 6) / 6, values(12, low=-5, high=5)),
     built("gelu", lambda x: x * (op.Erf(x / math.sqrt(2)) + 1) * 0.5, X),
     built("nearly-gelu", lambda x, y: y * (op.Erf(x / math.sqrt(2)) + 1) * 0.5, X, values(3)),
+    built("relu-pool", lambda x: op.MaxPool(op.Relu(x), kernel_shape=[2, 2]), X),
+    built("attention", lambda s, v: op.Softmax(s) @ v, values(2, 1, 3, 4), values(3, 4, 2)),
+    built("attention-on-columns", lambda s, v: op.Softmax(s, axis=1) @ v, X, values(4, 3, 2)),
     built("swish", lambda x: op.Sigmoid(x) * x, X),
     built("layer-norm", layer_norm, X, stored(values(3)), stored(values(3, seed=1))),
     built(

@@ -10,6 +10,14 @@ def rows(x: Tensor) -> Tensor:
     return x if x.rank == 2 else op.Flatten(x, axis=x.rank - 1)
 
 
+def transposed_product(a: Tensor, g: Tensor) -> Tensor:
+    """The transpose of `a` times `g`, computed so that the narrower of them is transposed."""
+    wide, narrow = a.shape[-1], g.shape[-1]
+    if isinstance(narrow, int) and (not isinstance(wide, int) or narrow < wide):
+        return (g.swapaxes(-1, -2) @ a).swapaxes(-1, -2)
+    return a.swapaxes(-1, -2) @ g
+
+
 @vjp("MatMul")
 def matmul(node: Node, g: Tensor) -> Gradients:
     left, right = a, b = node.operands
@@ -23,7 +31,7 @@ def matmul(node: Node, g: Tensor) -> Gradients:
         if a.rank == 1:
             a, g = a.unsqueeze(0), g.unsqueeze(-2)
         for_a = unbroadcast(g @ b.swapaxes(-1, -2), a)
-        for_b = unbroadcast(a.swapaxes(-1, -2) @ g, b)
+        for_b = unbroadcast(transposed_product(a, g), b)
     return [
         grad if grad.rank == x.rank else reshape_like(grad, x)
         for grad, x in ((for_a, left), (for_b, right))
