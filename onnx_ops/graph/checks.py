@@ -77,8 +77,9 @@ def check_and_sort(model: ir.Model) -> None:
     for node in every_node(model):
         if not node.domain and node.op_identifier() not in model.functions:
             _check_standard_node(node, versions)
-    for graph in (model.graph, *model.functions.values()):
-        _check_graph(graph, set())
+    _check_graph(model.graph, set())
+    for function in model.functions.values():
+        _check_graph(function, set())
     for value in model.graph.inputs:
         if value.type is None or value.dtype == ir.DataType.UNDEFINED:
             raise InputError(f"the input {value.name!r} has no type")
@@ -108,7 +109,8 @@ def _check_limits(model: ir.Model) -> None:
             nodes, depth, loops = len(graph), 0, 0
             for node in graph:
                 called = model.functions.get(node.op_identifier())
-                for body in [*subgraphs(node), *([] if called is None else [called])]:
+                bodies: list[ir.Graph | ir.Function] = [] if called is None else [called]
+                for body in bodies + list(subgraphs(node)):
                     inner = measure(body, [*path, graph])
                     nodes, depth = nodes + inner.nodes, max(depth, inner.depth + 1)
                     loops = max(loops, inner.loops + (node.op_type in ("Loop", "Scan")))
@@ -195,7 +197,7 @@ def _check_visible(
         if value is not None and value.name and value not in visible:
             raise InputError(
                 f"nothing makes the {'tensor' if reader else 'output'} {value.name!r}",
-                node=reader and label(reader),
+                node=None if reader is None else label(reader),
                 remedy=suggest(value.name, (known.name or "" for known in visible)),
             )
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import onnx
 import onnx_ir as ir
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
 from onnx_ops.errors import InputError
 from onnx_ops.graph.checks import MAX_NESTING, check_and_sort
@@ -76,7 +76,7 @@ def _parse(path: Path) -> onnx.ModelProto:
     if path.stat().st_size >= 2**31:
         raise InputError("it is not an ONNX model: those keep data over 2 GB in separate files")
     try:
-        return onnx.ModelProto.FromString(path.read_bytes())
+        return onnx.load_model_from_string(path.read_bytes())
     except DecodeError as error:
         if "depth" in str(error).lower():
             raise InputError(f"its subgraphs nest over {MAX_NESTING} levels deep") from error

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import onnx
 import onnx_ir as ir
@@ -83,12 +84,12 @@ def _check_external(tensor: ir.ExternalTensor) -> None:
 
 def check_texts(message: onnx.ModelProto) -> None:
     """Protobuf hands back bytes for a text field that is not UTF-8, and nothing expects that."""
-    pending = [message]
+    pending: list[Any] = [message]
     while pending:
         item = pending.pop()
         if isinstance(item, onnx.TensorProto):  # listing its fields would copy its data
             pending += item.external_data
-            texts = [item.name, item.doc_string]
+            texts: list[Any] = [item.name, item.doc_string]
         else:
             texts = []
             for field, value in item.ListFields():

@@ -7,6 +7,7 @@ import numpy as np
 
 from onnx_ops.graph.checks import label
 from onnx_ops.validation.differences import floats_in
+from onnx_ops.validation.reference.steps import Step
 from onnx_ops.validation.report import Check
 from onnx_ops.validation.subject import Case, Subject
 
@@ -32,7 +33,7 @@ def check_finite(subject: Subject, case: Case) -> Check:
     values.update({evaluator.value(k): x for k, x in subject.trace(case.feeds).items()})
 
     # Only values that reach the output count: a mask's -inf often ends harmlessly in a softmax.
-    tainted, steps = {evaluator.value(name)}, []
+    tainted, steps = {evaluator.value(name)}, list[Step]()
     for step in reversed(evaluator.steps):
         if step.node.op_type != "Constant" and not tainted.isdisjoint(step.outputs):
             steps.insert(0, step)

@@ -3,7 +3,7 @@
 import json
 import re
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import onnx_ir as ir
 
@@ -51,10 +51,10 @@ def roles(model: ir.Model) -> dict[str, Role]:
 
 
 def loss_inputs(model: ir.Model) -> list[str]:
-    return list(_loss(model).get("inputs", ()))  # type: ignore[call-overload]
+    return list(_loss(model).get("inputs", ()))
 
 
-def _loss(model: ir.Model) -> dict[str, object]:
+def _loss(model: ir.Model) -> dict[str, Any]:
     try:
         record = dict(json.loads(model.metadata_props.get(LOSS_KEY, "{}")))
         return record | {"inputs": list(record.get("inputs", ()))}

@@ -132,7 +132,7 @@ class Search:
 
     def _first(self, fixed: Sizes, given: Arrays) -> Case:
         """The smallest sizes that run, or slightly larger ones if an output shrinks to nothing."""
-        errors, cases = [], []
+        errors, cases = list[RunError](), list[Case]()
         for sizes in self._candidates(fixed):
             if isinstance(result := self._try(sizes, given), RunError):
                 errors.append(result)

@@ -1,6 +1,6 @@
 """The model under test, and the variants of it that the checks run."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -30,7 +30,7 @@ def _checked_manifest(model: ir.Model) -> Manifest | None:
     if (manifest := Manifest.read(model.metadata_props)) is None:
         return None
     graph = model.graph
-    demands = [
+    demands: list[tuple[Iterable[str], list[Any]]] = [
         ([manifest.of, *manifest.gradients.values()], [x.name for x in graph.outputs]),
         (filter(None, [manifest.cotangent]), [x.name for x in graph.inputs]),
         (manifest.gradients, list(ir.convenience.create_value_mapping(graph))),

@@ -80,6 +80,6 @@ def serve() -> None:
     """Answer the parent's requests until it closes the pipe. Only the parent's data is read."""
     service, replies = Service(), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what libraries print must not get into the replies
-    while sys.stdin.buffer.peek():  # type: ignore[attr-defined]
+    while sys.stdin.buffer.peek():  # type: ignore[union-attr]
         pickle.dump(service.answer(*pickle.load(sys.stdin.buffer)), replies, protocol=5)
         replies.flush()

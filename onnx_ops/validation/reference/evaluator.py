@@ -27,7 +27,7 @@ class Evaluator:
         self._context = Context(self.model)
         self._main = Body(self.model.graph, Frame(self._context, opsets(self.model)))
         self.steps = self._main.steps
-        self._named = {
+        self._named: dict[str, ir.Value] = {
             str(value.name): value
             for graph in reversed(list(self.model.graphs()))
             for value in (
@@ -76,7 +76,7 @@ class Evaluator:
         shifts: Mapping[ir.Value, Any],
         *,
         keep: Iterable[ir.Value] | None = None,
-        after: Callable[[Step, Values, moved], None] | None = None,
+        after: Callable[[Step, Values], None] | None = None,
     ) -> None:
         """Run `steps` on `values`. With `keep`, other tensors are dropped after their last use."""
         self._context.shifts = shifts

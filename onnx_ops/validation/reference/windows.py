@@ -109,7 +109,8 @@ def conv_transpose(call: Call, x: Any, w: Any, bias: Any = None) -> Any:
     y = np.zeros((len(x), *w.shape[:2], *(a.before + a.size + a.overhang for a in axes)), x.dtype)
     for tap, met in _taps(axes):
         y[met] += _mix(w[tap], x)
-    return _with_bias(y[(..., *(slice(a.before, a.before + a.size) for a in axes))], bias)
+    kept: Any = (..., *(slice(axis.before, axis.before + axis.size) for axis in axes))
+    return _with_bias(y[kept], bias)
 
 
 def _window_sums(x: Any, axes: Sequence[_Axis]) -> Any:
@@ -140,7 +141,9 @@ def max_pool(call: Call, x: Any) -> Any:
     if call.outputs == 1:
         return windows.max(0)
     plane = math.prod(x.shape[2:])
-    within = np.arange(plane).reshape(x.shape[2:], order="CF"[call.attrs["storage_order"]])
+    within = np.arange(plane).reshape(
+        x.shape[2:], order="F" if call.attrs["storage_order"] else "C"
+    )
     starts = np.arange(math.prod(x.shape[:2])).reshape(x.shape[:2] + (1,) * len(axes)) * plane
     positions = _padded(starts + within, axes, -1)
     candidates = np.stack([positions[met] for _, met in _taps(axes)])
