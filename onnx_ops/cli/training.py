@@ -111,7 +111,7 @@ def train_step(
         files = {path: step_model(problem, recipe, lr, part) for path, part in parts.items()}
     if initial_state is not None:
         defaults = {k: v for file in files.values() for k, v in detach_defaults(file).items()}
-        write_arrays(initial_state, defaults, {})
+        write_arrays(initial_state, defaults)
     for path, file in files.items():
         write_model(file, path, provider)
     needed = ", ".join(str(x.name) for x in problem.inputs if x.data is None)

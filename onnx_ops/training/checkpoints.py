@@ -35,7 +35,9 @@ class Header:
     notes: dict[str, Any]
 
 
-def write_arrays(path: FilePath, arrays: Mapping[str, Array], metadata: dict[str, str]) -> None:
+def write_arrays(
+    path: FilePath, arrays: Mapping[str, Array], metadata: dict[str, str] | None = None
+) -> None:
     with atomic_write(path) as scratch:
         try:
             save_file(dict(arrays), scratch, metadata)

@@ -63,7 +63,8 @@ class BatchRunner:
             binding.bind_output(name, self._device.name if name in on_device else "cpu")
         try:
             for name, array in feeds.items():
-                binding.bind_cpu_input(name, array)
+                # bind_cpu_input does not know the inputs that have a default.
+                binding.bind_ortvalue_input(name, ort.OrtValue.ortvalue_from_numpy(array))
             self._session.run_with_iobinding(binding)
         except RuntimeError as error:
             raise InputError(f"the model failed on the batch: {runtime.explain(error)}") from None

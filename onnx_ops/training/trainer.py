@@ -16,7 +16,7 @@ import onnx
 from onnx_ops import runtime
 from onnx_ops.errors import InputError
 from onnx_ops.graph.builder import as_tensor
-from onnx_ops.graph.files import FilePath, ModelLike, load, save
+from onnx_ops.graph.files import FilePath, ModelLike, load, save, weight_bytes
 from onnx_ops.training import checkpoints
 from onnx_ops.training.arguments import require_count, require_number
 from onnx_ops.training.batches import Batch
@@ -29,6 +29,8 @@ from onnx_ops.training.problem import pose, pose_for_evaluation
 from onnx_ops.training.schedules import Schedule
 from onnx_ops.training.state import State, Sums
 from onnx_ops.training.update import Recipe
+
+_BYTES_WORTH_COLLECTING = 2**22
 
 
 class Trainer:
@@ -73,9 +75,10 @@ class Trainer:
         self._runner = BatchRunner(problem, problem.reports | problem.measured, self._device)
         self._state = State(problem, recipe, self._device)
         self._sums = Sums(problem, self._device) if accumulate > 1 else None
-        # A graph is full of reference cycles, and this one holds a second copy of every weight.
-        del problem
-        gc.collect()
+        if weight_bytes(problem.model.source) > _BYTES_WORTH_COLLECTING:
+            # A graph is full of reference cycles, and this one holds a copy of every weight.
+            del problem
+            gc.collect()
 
     @property
     def steps(self) -> int:

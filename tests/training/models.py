@@ -3,9 +3,10 @@
 import numpy as np
 import onnx
 import onnxruntime as ort
+import pytest
 from onnx import numpy_helper
 
-from onnx_ops import graph
+from onnx_ops import cli, graph
 from onnx_ops.graph import op
 
 
@@ -67,3 +68,10 @@ def ctc_batch(seed, size=4):
     frames[:, ::2] = labels * (np.arange(3) < lengths[:, None])
     x = 2 * np.eye(5, dtype=np.float32)[frames] + noise(seed, size, 6, 5) / 10
     return {"x": x, "labels": labels, "label_lengths": lengths}
+
+
+def command(*arguments):
+    """The exit status of `onnx-ops`."""
+    with pytest.raises(SystemExit) as stop:
+        cli.main([str(argument) for argument in arguments])
+    return stop.value.code
