@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -28,8 +29,9 @@ def write(folder: Path) -> Iterator[str]:
         for file, content in files.items():
             onnx_ops.save(content, folder / file)
             yield file
+        batch: dict[str, Any] = draw_batch(np.random.default_rng(0), 4)
         with graph.atomic_write(folder / f"{name}_batch.npz") as scratch:
-            np.savez(scratch, **draw_batch(np.random.default_rng(0), 4))
+            np.savez(scratch, **batch)
         yield scratch.name
 
 

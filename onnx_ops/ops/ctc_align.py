@@ -6,7 +6,7 @@ import numpy as np
 
 from onnx_ops.graph import Tensor, arange, full, op
 from onnx_ops.graph.facts import Array
-from onnx_ops.ops import ragged
+from onnx_ops.ops import ragged, ragged_numpy
 from onnx_ops.ops.definition import operator
 from onnx_ops.ops.sampling import Draw
 
@@ -31,7 +31,7 @@ def ctc_align(
     """
     out = np.full(input.shape, padding_value, np.int64)
     out_lengths = np.zeros((len(input), 1), np.int64)
-    for b, length in enumerate(lengths):
+    for b, length in enumerate(ragged_numpy.checked_lengths(lengths, input.shape[1])):
         classes = input[b, :length].tolist()
         if merge_repeated:
             classes = [token for token, _ in itertools.groupby(classes)]

@@ -6,6 +6,7 @@ import numpy as np
 
 from onnx_ops.errors import GraphError, InputError
 from onnx_ops.graph.facts import Array
+from onnx_ops.ops import ragged_numpy
 from onnx_ops.ops.ctc_greedy_decode import DECODER_INPUTS, check_frames, sample_frames
 from onnx_ops.ops.definition import operator
 from onnx_ops.ops.log_softmax import log_softmax
@@ -24,6 +25,7 @@ def ctc_beam_search(
     Where fewer than `top_k` sequences are possible, the rest are empty and score -inf.
     """
     frames, batch, _ = logits.shape
+    ragged_numpy.checked_lengths(logits_lengths, frames, "logits_lengths")
     tokens = np.full((batch, top_k, frames), -1)
     lengths, scores = np.zeros((batch, top_k), np.int64), np.full((batch, top_k), -np.inf)
     for b, count in enumerate(logits_lengths):

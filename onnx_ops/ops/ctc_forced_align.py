@@ -8,6 +8,7 @@ import numpy as np
 
 from onnx_ops.graph import Tensor, arange, as_tensor, full, op, scan, vector
 from onnx_ops.graph.facts import Array
+from onnx_ops.ops import ragged_numpy
 from onnx_ops.ops.definition import operator
 from onnx_ops.ops.log_softmax import log_softmax
 from onnx_ops.ops.warpctc import warpctc
@@ -39,6 +40,8 @@ def ctc_forced_align(
     such as one with too few frames, is all padding and has the path score -inf.
     """
     frames, batch, _ = logits.shape
+    ragged_numpy.checked_lengths(logits_lengths, frames, "logits_lengths")
+    ragged_numpy.checked_lengths(label_lengths, labels.shape[1], "label_lengths")
     path, path_scores = np.full((batch, frames), -1), np.zeros(batch)
     starts, ends = np.full(labels.shape, -1), np.full(labels.shape, -1)
     token_scores = np.zeros(labels.shape)

@@ -2,11 +2,14 @@
 
 import numpy as np
 
+from onnx_ops.errors import InputError
 from onnx_ops.graph import Tensor, arange, full, guarded, loop, op
 from onnx_ops.graph.facts import Array
-from onnx_ops.ops import ragged
+from onnx_ops.ops import ragged, ragged_numpy
 from onnx_ops.ops.definition import operator
 from onnx_ops.ops.sampling import Draw
+
+_EMPTY_REFERENCE = "a normalized distance is undefined for an empty reference"
 
 
 @operator(
@@ -25,6 +28,10 @@ def edit_distance(
 
     `normalized` divides by the reference's length, which must then not be 0.
     """
+    ragged_numpy.checked_lengths(hyp_lengths, hyps.shape[1], "hyp_lengths")
+    ragged_numpy.checked_lengths(ref_lengths, refs.shape[1], "ref_lengths")
+    if normalized and not ref_lengths.all():
+        raise InputError(_EMPTY_REFERENCE)
     out = np.zeros((len(hyps), 1))
     for b in range(len(hyps)):
         ref = refs[b, : ref_lengths[b]]
@@ -70,8 +77,7 @@ def _check(
 ) -> dict[str, Tensor]:
     ref_lengths = ragged.checked_lengths(ref_lengths, refs.size(1), "ref_lengths")
     if normalized:
-        message = "a normalized distance is undefined for an empty reference"
-        ref_lengths = guarded(ref_lengths, ref_lengths < 1, message)
+        ref_lengths = guarded(ref_lengths, ref_lengths < 1, _EMPTY_REFERENCE)
     hyp_lengths = ragged.checked_lengths(hyp_lengths, hyps.size(1), "hyp_lengths")
     return {"hyp_lengths": hyp_lengths, "ref_lengths": ref_lengths}
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from onnx_ops.graph import Tensor
 from onnx_ops.graph.facts import Array
-from onnx_ops.ops import gru_graph, ragged_hooks
+from onnx_ops.ops import gru_graph, ragged_hooks, ragged_numpy
 from onnx_ops.ops.definition import operator
 from onnx_ops.ops.gru_unit import Activation, gru_unit, gru_unit_grad
 from onnx_ops.ops.sampling import Draw
@@ -48,6 +48,7 @@ def gru(
         "gate_activation": gate_activation,
         "origin_mode": origin_mode,
     }
+    offsets = ragged_numpy.checked_offsets(offsets, len(input))
     state = _initial_state(offsets, weight, h0)
     hidden = np.empty((len(input), len(weight)), input.dtype)
     for sequences, rows in _steps(offsets, is_reverse):
@@ -71,6 +72,7 @@ def gru_grad(
     **cell: Any,
 ) -> tuple[Array, Array, Array, Array]:
     """The gradients of `gru`. The gates are computed again from `hidden`."""
+    offsets = ragged_numpy.checked_offsets(offsets, len(input))
     start = _initial_state(offsets, weight, h0)
     input_grad, weight_grad, carried = map(np.zeros_like, (input, weight, start))
     for step, (sequences, rows) in reversed(list(enumerate(_steps(offsets, is_reverse)))):

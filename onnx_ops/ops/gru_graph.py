@@ -24,15 +24,14 @@ def forward(
     is_reverse: bool,
 ) -> Tensor:
     width = weight.size(0)
-    gate_weight, candidate_weight = (part.swapaxes(0, 1) for part in split_weight(weight))
+    gate_weight, candidate_weight = split_weight(weight)
     start = _initial_state(offsets, weight, h0)
 
     def step(state: Tensor, rows: Tensor) -> list[Tensor]:
         to_gates, to_candidate = _split(input[rows], bias, vector(2 * width, width))
-        gates = activate(gate_activation, to_gates + _times_transposed(state, gate_weight))
+        gates = activate(gate_activation, op.Gemm(state, gate_weight, to_gates))
         update, reset = op.Split.all(gates, vector(width, width), axis=1)
-        recurrent = _times_transposed(reset * state, candidate_weight)
-        candidate = activate(activation, to_candidate + recurrent)
+        candidate = activate(activation, op.Gemm(reset * state, candidate_weight, to_candidate))
         kept, taken = (candidate, state) if origin_mode else (state, candidate)
         return [assume_shape(kept + update * (taken - kept), start.shape)] * 2
 
@@ -63,10 +62,10 @@ def backward(
     start = _initial_state(offsets, weight, h0)
     before = _previous_states(hidden, start, offsets, is_reverse)
     to_gates, to_candidate = _split(input, bias, vector(2 * width, width))
-    gates = activate(gate_activation, to_gates + before @ gate_weight)
+    gates = activate(gate_activation, op.Gemm(before, gate_weight, to_gates))
     update, reset = op.Split.all(gates, vector(width, width), axis=1)
     reset_before = reset * before
-    candidate = activate(activation, to_candidate + reset_before @ candidate_weight)
+    candidate = activate(activation, op.Gemm(reset_before, candidate_weight, to_candidate))
 
     of_candidate, of_before = (1 - update, update) if origin_mode else (update, 1 - update)
     change = before - candidate if origin_mode else candidate - before
@@ -77,10 +76,10 @@ def backward(
     def step(carried: Tensor, rows: Tensor) -> list[Tensor]:
         g = carried + hidden_grad[rows]
         candidate_grad = g * into_candidate[rows]
-        product_grad = _times_transposed(candidate_grad, candidate_weight)
+        product_grad = op.Gemm(candidate_grad, candidate_weight, transB=1)
         gates_grad = op.Concat(g * into_update[rows], product_grad * into_reset[rows], axis=1)
         direct = g * of_before[rows] + product_grad * reset[rows]
-        carried = assume_shape(direct + _times_transposed(gates_grad, gate_weight), start.shape)
+        carried = assume_shape(op.Gemm(gates_grad, gate_weight, direct, transB=1), start.shape)
         return [carried, gates_grad, candidate_grad, *([] if h0 is None else [carried])]
 
     def run() -> list[Tensor]:
@@ -106,11 +105,6 @@ def _initial_state(offsets: Tensor, weight: Tensor, h0: Tensor | None) -> Tensor
 
 def _split(rows: Tensor, bias: Tensor | None, widths: Tensor) -> list[Tensor]:
     return op.Split.all(rows if bias is None else rows + bias, widths, axis=1)
-
-
-def _times_transposed(rows: Tensor, matrix: Tensor) -> Tensor:
-    """`rows @ matrix.T`. As the first operand, the matrix is not packed anew in each step."""
-    return op.Gemm(matrix, rows, transB=1).swapaxes(0, 1)
 
 
 def _unless_empty(

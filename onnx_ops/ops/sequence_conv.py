@@ -59,7 +59,7 @@ def _shifts(context_length: int, context_start: int | None) -> Array:
 
 
 def _numpy_windows(rows: Array, offsets: Array, shifts: Array) -> Array:
-    positions = ragged_numpy.positions(offsets)
+    positions = ragged_numpy.positions(ragged_numpy.checked_offsets(offsets, len(rows)))
     lengths = np.diff(offsets)[ragged_numpy.sequence_ids(offsets)]
     taps = np.zeros((len(shifts), *rows.shape), rows.dtype)
     for tap, shift in zip(taps, shifts, strict=True):

@@ -17,13 +17,15 @@ def sequence_expand_as(x: Array, ref_offsets: Array) -> Array:
 
     The output's offsets are `ref_offsets`. `x` has a rank of at least 2.
     """
-    return np.repeat(x, np.diff(ref_offsets), axis=0)
+    lengths = np.diff(ragged_numpy.checked_offsets(ref_offsets, name="ref_offsets"))
+    return np.repeat(x, lengths, axis=0)
 
 
 @sequence_expand_as.gradient
 def sequence_expand_as_grad(ref_offsets: Array, out_grad: Array) -> Array:
     """The gradient of `sequence_expand_as`: the sum over each row's copies."""
-    return ragged_numpy.segment_sum(out_grad, ref_offsets)
+    offsets = ragged_numpy.checked_offsets(ref_offsets, len(out_grad), "ref_offsets")
+    return ragged_numpy.segment_sum(out_grad, offsets)
 
 
 @sequence_expand_as.graph

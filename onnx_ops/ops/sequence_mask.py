@@ -5,7 +5,7 @@ import numpy as np
 from onnx_ops.errors import GraphError
 from onnx_ops.graph import Tensor, arange, guarded, op
 from onnx_ops.graph.facts import Array
-from onnx_ops.ops import ragged
+from onnx_ops.ops import ragged, ragged_numpy
 from onnx_ops.ops.definition import operator
 from onnx_ops.ops.sampling import Draw
 
@@ -17,6 +17,7 @@ def sequence_mask(lengths: Array, *, maxlen: int = -1) -> Array:
     The last axis has `maxlen` places, or with -1 as many as the greatest length. A smaller
     `maxlen` cuts the mask off.
     """
+    ragged_numpy.checked_lengths(lengths.ravel())
     return np.arange(lengths.max(initial=0) if maxlen == -1 else maxlen) < lengths[..., None]
 
 

@@ -2,12 +2,14 @@
 
 import numpy as np
 
-from onnx_ops.errors import GraphError
+from onnx_ops.errors import GraphError, InputError
 from onnx_ops.graph import Tensor, guarded
 from onnx_ops.graph.facts import Array
 from onnx_ops.ops import ragged, ragged_hooks, ragged_numpy
 from onnx_ops.ops.definition import operator
 from onnx_ops.ops.sampling import Draw
+
+_TOO_LONG = "a sequence is too long for padded_length"
 
 
 @operator(
@@ -23,15 +25,17 @@ def sequence_pad(
 
     Differences from Paddle: a batch with no rows works.
     """
-    lengths = np.diff(offsets)
+    lengths = np.diff(ragged_numpy.checked_offsets(offsets, len(x)))
     length = lengths.max(initial=0) if padded_length == -1 else padded_length
+    if np.any(lengths > length):
+        raise InputError(_TOO_LONG)
     return ragged_numpy.pad(x, offsets, length, pad_value), lengths
 
 
 @sequence_pad.gradient
 def sequence_pad_grad(offsets: Array, out_grad: Array) -> Array:
     """The gradient of `sequence_pad`: the cotangent without its padding."""
-    return ragged_numpy.unpad(out_grad, offsets)
+    return ragged_numpy.unpad(out_grad, ragged_numpy.checked_offsets(offsets))
 
 
 @sequence_pad.graph
@@ -59,7 +63,7 @@ def _check_length(offsets: Tensor, padded_length: int) -> dict[str, Tensor]:
     if padded_length == -1:
         return {}
     too_long = ragged.lengths_of(offsets) > padded_length
-    return {"offsets": guarded(offsets, too_long, "a sequence is too long for padded_length")}
+    return {"offsets": guarded(offsets, too_long, _TOO_LONG)}
 
 
 @sequence_pad_grad.guards

@@ -26,14 +26,17 @@ def sequence_pool(
     Differences from Paddle: there may be fewer rows than sequences. `max` takes rank 1 too, and
     keeps a NaN from any row, not just the first. `pad_value` is not rounded to float32.
     """
+    offsets = ragged_numpy.checked_offsets(offsets, len(x))
     out = np.full((len(offsets) - 1, *x.shape[1:]), pad_value, x.dtype)
     for b, span in enumerate(ragged_numpy.spans(offsets)):
         if not len(rows := x[span]):
             continue
         if pool_type in _POWERS:
             out[b] = rows.sum(0) / len(rows) ** _POWERS[pool_type]
+        elif pool_type == "max":
+            out[b] = rows.max(0)
         else:
-            out[b] = {"max": rows.max(0), "first": rows[0], "last": rows[-1]}[pool_type]
+            out[b] = rows[0 if pool_type == "first" else -1]
     return out
 
 
@@ -42,6 +45,7 @@ def sequence_pool_grad(
     x: Array, offsets: Array, out: Array, out_grad: Array, *, pool_type: PoolType
 ) -> Array:
     """The gradient of `sequence_pool`. Only `max` reads the values of `x` and `out`."""
+    offsets = ragged_numpy.checked_offsets(offsets, len(x))
     x_grad = np.zeros_like(x)
     for b, span in enumerate(ragged_numpy.spans(offsets)):
         if not len(rows := x_grad[span]):

@@ -12,7 +12,7 @@ from onnx_ops.ops.definition import operator
 def sequence_reverse(x: Array, offsets: Array) -> Array:
     """Reverse the rows inside each sequence. `x` has a rank of at least 2."""
     out = np.empty_like(x)
-    for span in ragged_numpy.spans(offsets):
+    for span in ragged_numpy.spans(ragged_numpy.checked_offsets(offsets, len(x))):
         out[span] = x[span][::-1]
     return out
 

@@ -18,7 +18,7 @@ def sequence_softmax(x: Array, offsets: Array) -> Array:
     """
     out = np.empty_like(x)
     with np.errstate(invalid="ignore"):
-        for span in ragged_numpy.spans(offsets):
+        for span in ragged_numpy.spans(ragged_numpy.checked_offsets(offsets, len(x))):
             powers = np.exp(x[span] - x[span].max(initial=-np.inf))
             out[span] = powers / powers.sum()
     return out
@@ -27,6 +27,7 @@ def sequence_softmax(x: Array, offsets: Array) -> Array:
 @sequence_softmax.gradient
 def sequence_softmax_grad(offsets: Array, out: Array, out_grad: Array) -> Array:
     """The gradient of `sequence_softmax`, from its output."""
+    offsets = ragged_numpy.checked_offsets(offsets, len(out))
     totals = ragged_numpy.segment_sum(out * out_grad, offsets)
     x_grad: Array = out * (out_grad - totals[ragged_numpy.sequence_ids(offsets)])
     return x_grad

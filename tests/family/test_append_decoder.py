@@ -74,7 +74,7 @@ def test_the_model_may_count_its_own_frames():
 def test_real_recognisers(corpus_model, name, batch_axis):
     model = onnx.load(corpus_model(name))
     with np.load(corpus_model(name).with_name("case.npz")) as case:
-        feeds = {x.name: case[x.name] for x in model.graph.input}
+        feeds = {x.name: case[f"in/{x.name}"] for x in model.graph.input}
     (scores,) = run_model(model, feeds).values()
     found = run_model(append_decoder(model), feeds)
     assert spelt(found) == best_paths(scores.swapaxes(0, batch_axis))

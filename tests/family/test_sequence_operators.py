@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from onnx_ops import GraphError, export_op, ops
+from onnx_ops import GraphError, InputError, export_op, ops
 from tests.family.running import assert_same, reference, run_operator
 
 POOL_TYPES = ["average", "sum", "sqrt", "max", "first", "last"]
@@ -57,6 +57,8 @@ def test_bad_offsets_are_named(name, attrs):
     for message, offsets in faults.items():
         with pytest.raises(Exception, match=message):
             run_operator(name, inputs | {key: offsets}, **attrs)
+        with pytest.raises(InputError, match=message):
+            reference(name, inputs | {key: offsets}, **attrs)
 
 
 @pytest.mark.parametrize("name", ["sequence_pad", "sequence_reverse", "sequence_expand_as"])
