@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, Protocol, TypeVar, cast, overload
 
 import numpy as np
@@ -15,6 +15,7 @@ from onnx_ops.errors import GraphError, InputError, OnnxOpsError, suggest
 from onnx_ops.graph.builder import Operand, Tensor, as_tensor
 from onnx_ops.graph.control import call, conflict
 from onnx_ops.graph.facts import Array, DType
+from onnx_ops.ops.attributes import REQUIRED, Attribute, find_attribute, node_attribute
 from onnx_ops.ops.differentiation import DOMAIN, register_rule
 from onnx_ops.ops.guards import (
     Guards,
@@ -24,18 +25,10 @@ from onnx_ops.ops.guards import (
     value_type,
     with_checked_shapes,
 )
+from onnx_ops.ops.parameters import gradient_signature, read_signature, taken_by
 from onnx_ops.ops.python_op import call_numpy
 from onnx_ops.ops.sampling import Draw
-from onnx_ops.ops.signature import (
-    REQUIRED,
-    VALUE_TYPES,
-    Attribute,
-    Slot,
-    axis_counts,
-    find_attribute,
-    node_attribute,
-    read_signature,
-)
+from onnx_ops.ops.signature import VALUE_TYPES, Slot, axis_counts
 
 Impl = Literal["graph", "python"]
 Result = TypeVar("Result")
@@ -98,30 +91,10 @@ class Operator(Generic[Result]):
         Its parameters are any of the inputs, the outputs and the cotangents `<output>_grad`.
         It returns one gradient for each `float` or `number` input, in order.
         """
-        known = {slot.name: slot for slot in self.inputs}
-        for slot in self.outputs:
-            for name in (slot.name, f"{slot.name}_grad"):
-                known[name] = replace(slot, name=name, optional=bool(slot.needs), needs=None)
-        inputs = []
         with self.blamed():
-            for name, parameter in inspect.signature(function).parameters.items():
-                if name in known:
-                    optional = known[name].optional or parameter.default is None
-                    inputs.append(replace(known[name], optional=optional))
-                elif name not in self.attributes and parameter.kind != parameter.VAR_KEYWORD:
-                    listing = ", ".join([*known, *self.attributes])
-                    raise InputError(
-                        f"its gradient takes {name!r}", remedy=f"Choose from {listing}"
-                    )
-            names = {slot.name for slot in inputs}
-            if names.isdisjoint(f"{slot.name}_grad" for slot in self.outputs):
-                raise InputError(f"its gradient must take '{self.outputs[0].name}_grad'")
-            if missing := [s.name for s in self.values if s.optional and s.name not in names]:
-                raise InputError(f"its gradient must take the optional input {missing[0]!r}")
-        outputs = [
-            Slot(f"{s.name}_grad", s.kind, s.axes, needs=s.name if s.optional else None)
-            for s in self.values
-        ]
+            inputs, outputs = gradient_signature(
+                function, self.inputs, self.outputs, self.attributes
+            )
         grad: Operator[Any] = Operator(
             f"{self.name}_grad", function, inputs, outputs, self.attributes, forward=self
         )
@@ -131,6 +104,10 @@ class Operator(Generic[Result]):
     @property
     def doc(self) -> str:
         return inspect.getdoc(self.function) or ""
+
+    @property
+    def is_built_in(self) -> bool:
+        return str(self.function.__module__).startswith("onnx_ops.")
 
     @property
     def values(self) -> list[Slot]:
@@ -283,7 +260,7 @@ class Operator(Generic[Result]):
         if self.forward is None:
             draw.choose_sizes(self.inputs)
             sampler = self.sample_function
-            chosen = {} if sampler is None else sampler(draw, **_taken_by(sampler, attrs))
+            chosen = {} if sampler is None else sampler(draw, **taken_by(sampler, attrs))
             return draw.complete(self.inputs, chosen)
         arrays = self.forward._draw(draw, attrs)
         inputs = {slot.name: arrays.get(slot.name) for slot in self.forward.inputs}
@@ -304,7 +281,7 @@ class Operator(Generic[Result]):
 
     def _run(self, hook: Hook, inputs: Mapping[str, Any], attrs: Mapping[str, Any]) -> Any:
         arguments = {slot.name: inputs.get(slot.name) for slot in self.inputs} | dict(attrs)
-        return hook(**_taken_by(hook, arguments))
+        return hook(**taken_by(hook, arguments))
 
     def _named(self, returned: Any, inputs: Collection[str]) -> dict[str, Any]:
         several = isinstance(returned, tuple) or (
@@ -335,20 +312,16 @@ class Operator(Generic[Result]):
         return f"{self.name}({inputs}{attrs}) -> {', '.join(s.name for s in self.outputs)}"
 
 
-def _taken_by(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Mapping[str, Any]:
-    parameters = inspect.signature(function).parameters
-    if any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values()):
-        return arguments
-    return {name: value for name, value in arguments.items() if name in parameters}
-
-
 def _register(record: Operator[Any]) -> Operator[Any]:
     """A user's operator may be defined again, as in a notebook. Ours may not."""
     earlier = OPERATORS.get(record.name)
-    if earlier is not None and earlier.function.__module__.startswith("onnx_ops."):
-        raise InputError(f"{record.name!r} is a built-in operator", remedy="Choose another name")
-    if earlier is not None and earlier.grad is not None:
-        OPERATORS.pop(earlier.grad.name, None)
+    if earlier is not None:
+        if earlier.is_built_in or (earlier.forward is None) != (record.forward is None):
+            raise InputError(
+                f"there is already an operator {earlier}", remedy="Choose another name"
+            )
+        if earlier.grad is not None:
+            OPERATORS.pop(earlier.grad.name, None)
     OPERATORS[record.name] = record
     register_rule(record)
     return record

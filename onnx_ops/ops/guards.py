@@ -60,7 +60,10 @@ class Layout:
             isinstance(a, int) and isinstance(b, int) and a != b
             for a, b in zip(wanted, shape, strict=True)
         ):
-            raise InputError(f"{self.demand(slot)}, but has the shape {list(shape)}")
+            raise InputError(
+                f"{self.demand(slot)}, but has the shape {list(shape)}",
+                remedy=None if slot.name in self.shapes else "Mend it, or the operator's `outputs`",
+            )
         return [
             (index, axis)
             for index, axis in enumerate(axes)

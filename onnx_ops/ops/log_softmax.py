@@ -32,8 +32,14 @@ def log_softmax_grad(out: Array, out_grad: Array, *, axis: int) -> Array:
 
 
 @log_softmax.graph
-def _graph(x: Tensor, axis: int) -> Tensor:
-    return op.LogSoftmax(x, axis=axis) if x.rank else x - x
+def log_softmax_nodes(x: Tensor, axis: int) -> Tensor:
+    if not x.rank:
+        return x - x
+    if x.dtype == np.float32:
+        return op.LogSoftmax(x, axis=axis)
+    # onnxruntime's float64 kernel gives finite nonsense beside a NaN.
+    shifted = x - x.max(axis, keepdims=True)
+    return shifted - op.Log(op.Exp(shifted).sum(axis, keepdims=True))
 
 
 @log_softmax_grad.graph

@@ -26,12 +26,15 @@ class Draw:
 
     def choose_sizes(self, slots: Sequence[Slot]) -> None:
         """Pick every size that is not set yet."""
+        # Inputs of undeclared shape are all square, which suits most arithmetic.
+        side = int(self.rng.integers(3, 7))
         for slot in slots:
             for axis in slot.axes:
                 if axis.is_several:
                     self.counts.setdefault(axis.name, 2 if len(slot.axes) == 1 else 1)
             for axis in slot.spread(self.counts) or []:
-                self.sizes.setdefault(axis.name, int(self.rng.integers(3, 7)))
+                size = side if slot.has_any_shape else int(self.rng.integers(3, 7))
+                self.sizes.setdefault(axis.name, size)
 
     def offsets(self, sequences: int, rows: int) -> Array:
         """Offsets that cut `rows` rows into `sequences` uneven sequences, some perhaps empty."""

@@ -5,12 +5,16 @@ from collections.abc import Iterator
 import numpy as np
 
 from onnx_ops.errors import InputError
-from onnx_ops.graph import Tensor, fails_if, op
+from onnx_ops.graph import Tensor, as_tensor, cond, fails_if, full, loop, op, vector
 from onnx_ops.graph.facts import Array
+from onnx_ops.graph.idioms import assume_shape
+from onnx_ops.graph.sizes import Symbol
 from onnx_ops.ops import ragged, ragged_numpy
 from onnx_ops.ops.definition import operator
 from onnx_ops.ops.sampling import Draw
 
+# A round of the gradient's loop costs about as much as summing this many rows.
+_ROWS_PER_ROUND = 500
 _ONE_ROW_EACH = "without x_offsets, x must have one row for each sequence of ref_offsets"
 
 
@@ -67,12 +71,51 @@ def _grad_graph(out_grad: Tensor, x_offsets: Tensor | None, ref_offsets: Tensor)
     if x_offsets is None:
         return ragged.segment_sum(out_grad, ref_offsets)
     lengths, copies = ragged.lengths_of(x_offsets), ragged.lengths_of(ref_offsets)
-    # Row r of x is summed from `first[r] + k * stride[r]`, for each of its copies k.
-    first = ragged.ranges(ragged.offsets_of(lengths * copies)[:-1], x_offsets)
-    stride = ragged.repeat(lengths, x_offsets)
-    groups = ragged.offsets_of(ragged.repeat(copies, x_offsets))
-    index = ragged.repeat(first, groups) + ragged.positions(groups) * ragged.repeat(stride, groups)
-    return ragged.gather_sum(out_grad, index, groups)
+    # Copy k of sequence b starts at the row `starts[b] + k * lengths[b]` of the output.
+    starts = ragged.offsets_of(lengths * copies)[:-1]
+
+    def by_segment() -> Tensor:
+        groups = ragged.offsets_of(ragged.repeat(copies, x_offsets))
+        first, stride = ragged.ranges(starts, x_offsets), ragged.repeat(lengths, x_offsets)
+        steps = ragged.positions(groups) * ragged.repeat(stride, groups)
+        return ragged.gather_sum(out_grad, ragged.repeat(first, groups) + steps, groups)
+
+    (x_grad,) = cond(
+        ragged.longest(copies) * _ROWS_PER_ROUND < out_grad.size(0),
+        lambda: _sum_by_rounds(out_grad, x_offsets, starts, copies),
+        by_segment,
+    )
+    return assume_shape(x_grad, (Symbol(), *out_grad.shape[1:]))
+
+
+def _sum_by_rounds(out_grad: Tensor, offsets: Tensor, starts: Tensor, copies: Tensor) -> Tensor:
+    """Add copy k of every sequence at once, from the highest k down.
+
+    With the most copied sequences first, each round works on a prefix, so no row is padded.
+    """
+    copies, order = op.TopK.all(copies, vector(copies.size(0)))
+    lengths, rounds = ragged.pick(ragged.lengths_of(offsets), order), copies[0]
+    sorted_offsets = ragged.offsets_of(lengths)
+    first = ragged.ranges(ragged.pick(starts, order), sorted_offsets)
+    stride = ragged.repeat(lengths, sorted_offsets)
+    # The number of rows that join in each round, and last of those that have no copy.
+    joining = op.ScatterElements(
+        full([rounds + 1], 0, np.int64), rounds - copies, lengths, reduction="add"
+    )
+    row_shape = op.Shape(out_grad, start=1)
+
+    def grown(total: Tensor, number: Tensor) -> Tensor:
+        zeros = full(vector(joining[number], row_shape), 0, total.dtype)
+        return op.Concat(total, zeros, axis=0)
+
+    def add_copy(number: Tensor, total: Tensor) -> Tensor:
+        count = total.size(0)
+        rows = out_grad[first[:count] + stride[:count] * (rounds - 1 - number)]
+        return grown(total + rows, number + 1)
+
+    (total,) = loop(add_copy, rounds, [grown(out_grad[:0], as_tensor(0))])
+    places = op.ScatterElements(order, order, sorted_offsets[:-1])
+    return total[ragged.ranges(places, offsets)]
 
 
 @sequence_expand.guards

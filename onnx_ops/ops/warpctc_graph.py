@@ -8,6 +8,7 @@ import numpy as np
 from onnx_ops.graph import Size, Tensor, arange, cond, op, vector
 from onnx_ops.graph.idioms import assume_shape, full
 from onnx_ops.ops import ragged
+from onnx_ops.ops.log_softmax import log_softmax_nodes
 from onnx_ops.ops.warpctc_recursion import (
     BLOCK,
     LOG_ZERO,
@@ -176,7 +177,7 @@ def _align(
         return posteriors.reshape(fold.half * rows, count).transpose(1, 0)
 
     def exactly() -> list[Tensor]:
-        logs = fold.table(narrow(op.LogSoftmax(logits, axis=2)), padding=0).astype(np.float64)
+        logs = fold.table(narrow(log_softmax_nodes(logits, 2)), padding=0).astype(np.float64)
         logs = op.Max(logs, LOG_ZERO)
         in_padding = (~is_frame).astype(np.float64).unsqueeze(2) * LOG_ZERO
         emissions = by_row(logs + in_padding, 1)[0]

@@ -21,7 +21,7 @@ from tests.ops.helpers import (
     run_session,
 )
 
-BUILT_IN = {n: x for n, x in OPERATORS.items() if x.function.__module__.startswith("onnx_ops.")}
+BUILT_IN = {n: x for n, x in OPERATORS.items() if x.is_built_in}
 FORWARD = [name for name, x in BUILT_IN.items() if x.forward is None]
 DIFFERENTIABLE = [name for name in FORWARD if BUILT_IN[name].differentiable]
 VARIANTS = [(name, impl) for name, x in BUILT_IN.items() for impl in x.impls]
