@@ -1,7 +1,9 @@
 """Add gradient outputs to a graph, under the names that users rely on."""
 
+import gc
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -42,6 +44,19 @@ def cotangent_input(name: str, of: Tensor) -> tuple[Tensor, Tensor]:
     return given, op.Reshape(given, wanted + zero, allowzero=1)
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A growing graph holds no garbage, yet looking for some takes a third of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def gradient_model(
     inputs: Sequence[Tensor],
     outputs: Mapping[str, Tensor],

@@ -53,7 +53,7 @@ def _check_static_sizes(
     op_type: str, attrs: Mapping[str, Any], inputs: Sequence[Facts | None], result: Shape | None
 ) -> None:
     """Mistakes that ONNX's inference lets through, though no run could succeed."""
-    source = inputs[0] and inputs[0].shape
+    source = None if inputs[0] is None else inputs[0].shape
     if source is None or result is None or len(inputs) < 2 or inputs[1] is None:
         return
     if op_type == "Reshape":
@@ -217,10 +217,10 @@ def _window_counts(
 
 def _runs_back_to_the_start(inputs: Sequence[Facts | None]) -> bool:
     """With a negative step, onnxruntime reads the largest integer as "no end"; ONNX does not."""
-    ends, steps = (x and x.constant for x in (inputs[2], inputs[4] if len(inputs) > 4 else None))
-    return (
-        ends is not None and steps is not None and bool(((steps < 0) & (ends >= 2**31 - 1)).any())
-    )
+    ends, steps = (None if x is None else x.constant for x in [*inputs, None, None][2:5:2])
+    if ends is None or steps is None:
+        return False
+    return bool(((steps < 0) & (ends >= 2**31 - 1)).any())
 
 
 def _sliced(source: Shape, inputs: Sequence[Facts | None], inferred: Shape | None) -> Shape | None:

@@ -51,14 +51,14 @@ def _to_members(g: Tensor, x: Tensor, window: Window) -> Tensor:
 
 @vjp("LpPool")
 def lp_pool(node: Node, g: Tensor) -> Tensor:
-    x, p = node.input, node.attr("p")
+    x, p = node.input, int(node.attr("p"))
     shares = _to_members(_over_norm(g, node.output, p), x, Window.of(node))
     return shares * op.Sign(x) * abs(x) ** (p - 1)
 
 
 @vjp("GlobalLpPool")
 def global_lp_pool(node: Node, g: Tensor) -> Tensor:
-    x, p = node.input, node.attr("p")
+    x, p = node.input, int(node.attr("p"))
     return _over_norm(g, node.output, p) * op.Sign(x) * abs(x) ** (p - 1)
 
 
