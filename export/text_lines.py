@@ -1,6 +1,7 @@
 """PaddleOCR's label lists and dictionaries, and batches of the lines that they describe."""
 
 import math
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,8 +9,9 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageOps
+from PIL import Image
 
+from export.images import read_image
 from onnx_ops import InputError
 
 Batch = dict[str, NDArray[Any]]
@@ -19,7 +21,6 @@ _PROBLEMS_SHOWN = 20
 # Lines are sorted by width within pools of this many batches, which leaves the order random.
 _POOL_BATCHES = 32
 _WIDTH_STEP = 8
-_TURNED_SIDEWAYS = (5, 6, 7, 8)  # EXIF orientations
 
 
 @dataclass(frozen=True)
@@ -77,21 +78,19 @@ def read_lines(path: Path, ids: Mapping[str, int], images: Path | None = None) -
 
 
 def _line(place: str, row: str, ids: Mapping[str, int], folder: Path) -> Line:
-    name, tab, text = row.rstrip("\t").partition("\t")
-    if not tab and "\t" not in row:
+    if "\t" not in row:
         raise InputError("there is no tab between the image's path and its text", node=place)
+    name, _, text = row.rstrip("\t").partition("\t")
+    if not set(text) <= ids.keys():
+        text = unicodedata.normalize("NFC", text)  # macOS writes a letter and its accent apart
     if unknown := [character for character in dict.fromkeys(text) if character not in ids]:
         listed = ", ".join(f"{character!r} (U+{ord(character):04X})" for character in unknown)
         raise InputError(f"the dictionary has no {listed}", node=place)
     path = folder / name.strip().replace("\\", "/")
     try:
-        with Image.open(path) as image:
-            image.load()  # a file that is cut off must not stop the training later
-            sideways = image.getexif().get(ExifTags.Base.Orientation) in _TURNED_SIDEWAYS
-            width, height = image.size[::-1] if sideways else image.size
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        reason = getattr(error, "strerror", None) or "it is damaged, huge or not an image"
-        raise InputError(f"cannot read the image {str(path)!r}: {reason}", node=place) from error
+        width, height = read_image(path).size  # all of it: a cut-off file must not stop training
+    except InputError as error:
+        raise InputError(error.cause, node=place) from error
     if width > MAX_ASPECT_RATIO * height:
         raise InputError(f"the image is over {MAX_ASPECT_RATIO} times as wide as high", node=place)
     return Line(place, path, [ids[character] for character in text], width / height)
@@ -136,13 +135,6 @@ class Batcher:
 
     def _pixels(self, line: Line, width: int) -> NDArray[np.float32]:
         """As PaddleOCR feeds them: blue, green and red, from -1 to 1."""
-        with Image.open(line.image) as stored:
-            image = ImageOps.exif_transpose(stored)
-        if image.mode.startswith("I;16"):
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        if image.has_transparency_data:
-            paper = Image.new("RGBA", image.size, "white")
-            image = Image.alpha_composite(paper, image.convert("RGBA"))
-        image = image.convert("RGB" if self.channels == 3 else "L")
-        pixels = np.atleast_3d(image.resize((width, self.height), Image.Resampling.BILINEAR))
-        return pixels.transpose(2, 0, 1)[::-1].astype(np.float32) / np.float32(127.5) - 1
+        image = read_image(line.image).convert("RGB" if self.channels == 3 else "L")
+        scaled = np.asarray(image.resize((width, self.height), Image.Resampling.BILINEAR))
+        return np.asarray(np.atleast_3d(scaled).transpose(2, 0, 1)[::-1] / 127.5 - 1, np.float32)

@@ -171,7 +171,7 @@ def train(
 ) -> None:
     """Fine-tune a model on .npz data, and write the same model with new weights."""
     from onnx_ops import Loss, Optimizer, Schedule, Trainer
-    from onnx_ops.training.batches import declared_inputs
+    from onnx_ops.training.batches import BatchFormat
     from onnx_ops.training.dataset import Dataset
     from onnx_ops.training.fitting import Run, loss_plotter
 
@@ -191,11 +191,11 @@ def train(
         label_smoothing=label_smoothing,
     )
     with about(model):
-        inputs = declared_inputs(model, chosen, of)
-    samples, held_out = Dataset.read(data, inputs, batch_size), None
+        wanted = BatchFormat.of(model, chosen, of)
+    samples, held_out = Dataset.read(data, wanted, batch_size), None
     order = {"data": samples.digest(), "seed": seed, "batch size": samples.batch_size}
     if eval_data is not None:
-        held_out = Dataset.read(eval_data, inputs, batch_size)
+        held_out = Dataset.read(eval_data, wanted, batch_size)
     elif holdout:
         samples, held_out = samples.split(holdout, seed)
     if not samples.batches_per_epoch:
@@ -216,7 +216,7 @@ def train(
             provider=provider,
             threads=threads,
         )
-    order["held-out share"] = len(samples.rows)
+    order["number of training samples"] = len(samples.rows)
     run = Run(trainer, samples, seed, steps * accumulate, checkpoint, order)
     if resume and checkpoint.exists():
         run.resume()

@@ -1,6 +1,7 @@
 """What a batch holds."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from onnx_ops.graph.builder import Tensor
 from onnx_ops.graph.facts import Array
 from onnx_ops.graph.files import ModelLike
 from onnx_ops.graph.importer import import_model
-from onnx_ops.training.losses import LossLike, attach_loss
+from onnx_ops.training.losses import Loss, attach_loss
 
 Batch = Mapping[str, Any]
 
@@ -21,10 +22,38 @@ Batch = Mapping[str, Any]
 _DEFAULT = ir.Tensor(np.zeros(1))
 
 
-def declared_inputs(model: ModelLike, loss: LossLike, of: str | None) -> list[ir.Value]:
-    """The arrays of a batch."""
-    imported = import_model(model)
-    return [declared(x) for x in (*imported.inputs, *attach_loss(imported, loss, of).inputs)]
+@dataclass(frozen=True)
+class BatchFormat:
+    """The arrays that a model and its loss take. `classes` is `None` if it is not fixed."""
+
+    inputs: list[ir.Value]
+    loss: Loss
+    classes: int | None
+
+    @staticmethod
+    def of(model: ModelLike, loss: Loss, of: str | None) -> "BatchFormat":
+        imported = import_model(model)
+        objective = attach_loss(imported, loss, of)
+        inputs = [declared(x) for x in (*imported.inputs, *objective.inputs)]
+        return BatchFormat(inputs, loss, objective.classes)
+
+    def check_labels(self, arrays: Mapping[str, Array]) -> None:
+        """The graph checks them too, but only when their batch comes up, maybe hours later."""
+        if self.classes is None:
+            return
+        labels, remedy = arrays["labels"], f"The classes are 0 to {self.classes - 1}"
+        wrong = (labels < 0) | (labels >= self.classes)
+        if self.loss.name == "ctc":
+            lengths, blank = arrays["label_lengths"][:, None], self.loss.blank % self.classes
+            if ((lengths < 0) | (lengths > labels.shape[1])).any():
+                raise InputError(f"label_lengths must be from 0 to {labels.shape[1]}")
+            wrong = (wrong | (labels == blank)) & (np.arange(labels.shape[1]) < lengths)
+            remedy += f", and {blank} is the blank"
+        else:
+            wrong &= labels != self.loss.ignore_index
+        if wrong.any():
+            index = np.argwhere(wrong)[0].tolist()
+            raise InputError(f"labels{index} is {labels[tuple(index)]}", remedy=remedy)
 
 
 def declared(x: Tensor) -> ir.Value:

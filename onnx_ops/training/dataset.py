@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,8 +13,8 @@ import onnx_ir as ir
 from onnx_ops.errors import InputError
 from onnx_ops.graph.arrays import read_npz
 from onnx_ops.graph.facts import Array
-from onnx_ops.graph.files import FilePath
-from onnx_ops.training.batches import conformed
+from onnx_ops.graph.files import FilePath, naming
+from onnx_ops.training.batches import BatchFormat, conformed
 from onnx_ops.training.layout import BATCH_NAME
 
 _DEFAULT_BATCH_SIZE = 32
@@ -34,7 +34,8 @@ class Dataset:
     fixed: bool
 
     @staticmethod
-    def read(path: FilePath, inputs: Sequence[ir.Value], batch_size: int | None) -> Dataset:
+    def read(path: FilePath, wanted: BatchFormat, batch_size: int | None) -> Dataset:
+        inputs = wanted.inputs
         axes = {str(x.name): _sample_axis(x) for x in inputs if x.shape is None or len(x.shape)}
         freed = [_any_batch_size(x, axes.get(str(x.name))) for x in inputs]
         arrays = conformed(read_npz(path), freed, str(path))
@@ -45,6 +46,8 @@ class Dataset:
             raise InputError(f"the numbers of samples differ: {listed}", node=str(path))
         if not any(counts.values()):
             raise InputError("it has no samples", node=str(path))
+        with naming(str(path)):
+            wanted.check_labels(arrays)
         sizes = (x.shape[axes[x.name]] for x in inputs if x.name in axes and x.shape is not None)
         fixed = next((size for size in sizes if isinstance(size, int)), None)
         if fixed is not None and batch_size not in (None, fixed):

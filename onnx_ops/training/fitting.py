@@ -52,6 +52,8 @@ class Run:
         """Train to the end. However that stops, the checkpoint has all the work done so far."""
         trainer, saved_at = self.trainer, time.monotonic()
         first = trainer.batches
+        if not first:  # or a later --resume could pick up the run before this one
+            self.checkpoint.unlink(missing_ok=True)
         batches = self.data.shuffled(self.seed, first)
         try:
             while trainer.batches < self.batches:

@@ -63,7 +63,7 @@ class Objective:
     count: Size = 1
     metrics: dict[str, Callable[[], Fraction]] = field(default_factory=dict)
     reports: dict[str, Tensor] = field(default_factory=dict)
-    classes: Dim | None = None
+    classes: int | None = None
     metadata: dict[str, str] = field(default_factory=dict)
 
 
@@ -82,8 +82,7 @@ def attach_loss(model: Imported, loss: LossLike, of: str | None) -> Objective:
                 f"the loss needs the name {name!r}, which the model already uses",
                 remedy="Rename the model's, or train on the model's own loss by its name",
             )
-    classes = objective.classes if isinstance(objective.classes, int) else None
-    record = asdict(loss) | {"classes": classes, "inputs": {name: name for name in added}}
+    record = asdict(loss) | {"classes": objective.classes, "inputs": {name: name for name in added}}
     return replace(objective, metadata={METADATA_KEY: json.dumps(record)})
 
 
@@ -135,6 +134,10 @@ def _mean(total: Tensor, count: Size) -> Tensor:
     return total / op.Max(as_tensor(count).astype(total.dtype), 1.0)
 
 
+def _fixed(size: Dim) -> int | None:
+    return size if isinstance(size, int) else None
+
+
 def _count(condition: Tensor) -> Tensor:
     return condition.astype(np.int64).sum()
 
@@ -178,7 +181,7 @@ def _ctc(loss: Loss, model: Imported, of: str, output: Tensor) -> Objective:
         batch,
         {"error_rate": error_rate},
         {"too_short": _count(frames < needed)},
-        scores.shape[2],
+        _fixed(scores.shape[2]),
     )
 
 
@@ -220,7 +223,9 @@ def _cross_entropy(loss: Loss, model: Imported, of: str, output: Tensor) -> Obje
         return _count(counted & op.Equal(op.ArgMax(scores, axis=axis, keepdims=0), classes)), count
 
     value = _mean(-op.Where(counted, terms, 0.0).sum(), count)
-    return Objective(value, [given], count, {"accuracy": accuracy}, classes=scores.shape[axis])
+    return Objective(
+        value, [given], count, {"accuracy": accuracy}, classes=_fixed(scores.shape[axis])
+    )
 
 
 def _bce(loss: Loss, model: Imported, of: str, output: Tensor) -> Objective:

@@ -11,6 +11,7 @@ from fnmatch import fnmatchcase
 import numpy as np
 import onnx_ir as ir
 
+import onnx_ops.ops  # noqa: F401  (with their rules registered, our operators stay single nodes)
 from onnx_ops.autodiff.manifest import METADATA_KEY
 from onnx_ops.errors import InputError, suggest
 from onnx_ops.graph.builder import Tensor
@@ -85,7 +86,8 @@ def _looks_learnt(name: str, data: ir.TensorProtocol, uses: set[Role], trust_nam
     if _NOT_LEARNT.search(name):
         return False
     values = np.unique(data.numpy().reshape(-1)[:_SAMPLE_SIZE].astype(np.float64)).tolist()
-    is_mask = values[0] <= _MASKING_VALUE or (values == [0, 1] and len(data.shape) > 1)
+    is_matrix = sum(size > 1 for size in data.shape.numpy()) > 1
+    is_mask = values[0] <= _MASKING_VALUE or (values == [0, 1] and is_matrix)
     if is_mask or (values == [0] and Role.STATE in uses):
         return False
     if _MADE_UP.search(name):

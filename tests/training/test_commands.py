@@ -64,6 +64,16 @@ def test_time_first_arrays_are_cut_along_their_batch_axis(capsys):
     assert "error rate 0," in capsys.readouterr().out
 
 
+def test_ctc_labels_are_checked_only_within_their_length(capsys):
+    onnx.save(tagger(), "model.onnx")
+    labels = {"labels": np.array([[1, 0], [2, 0]]), "label_lengths": np.array([1, 2])}
+    np.savez("data.npz", **ctc_batch(0, 2) | labels)
+    assert command(*TRAIN, "--loss", "ctc", "-o", "t") == 2
+    assert (
+        "labels[1, 1] is 0. The classes are 0 to 4, and 0 is the blank" in capsys.readouterr().err
+    )
+
+
 def test_a_fixed_batch_size_is_used(capsys):
     onnx.save(classifier(batch=7), "model.onnx")
     assert command(*TRAIN, "-o", "tuned.onnx") == 0
@@ -110,7 +120,7 @@ def test_resuming_equals_not_stopping(stop, monkeypatch, capsys):
         ({"x": np.zeros((200, 5))}, "must have the shape"),
         ({"x": np.zeros((200, 4), np.uint8)}, "must be float32"),
         ({"x": np.zeros((0, 4)), "labels": np.zeros(0, int)}, "no samples"),
-        ({"labels": np.full(200, 3)}, "class that the model does not have"),
+        ({"labels": np.arange(200) // 66}, "labels[198] is 3"),
     ],
 )
 def test_bad_data_stops_before_the_first_step(change, message, capsys):

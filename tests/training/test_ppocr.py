@@ -47,6 +47,11 @@ def test_label_lists_as_people_save_them(folder, text):
     ]
 
 
+def test_an_accent_may_be_written_apart(folder):
+    (folder / "list.txt").write_text("clear.png\te\u0301", "utf-8")
+    assert read_lines(folder / "list.txt", {"\u00e9": 1})[0].label == [1]
+
+
 def test_every_bad_row_is_reported_with_its_number(folder):
     (folder / "cut.png").write_bytes((folder / "my scans/é 1.png").read_bytes()[:50])
     (folder / "list.txt").write_text(
@@ -91,14 +96,12 @@ def tiny_recogniser():
 def test_the_recipe_learns_and_keeps_its_input(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     onnx.save(tiny_recogniser(), "model.onnx")
-    colours, texts = {"r": [255, 0, 0], "g": [0, 255, 0], "-": [0, 0, 0]}, ["r", "g", "rg", "grr"]
+    colours, texts = {"r": [255, 0, 0], "g": [0, 255, 0], "-": [0, 0, 0]}, ["rr", "gg", "rg", "grr"]
     for text in texts:
         pixels = np.uint8([[colours[c] for c in "-".join(text)]]).repeat(4, 0).repeat(4, 1)
         Image.fromarray(pixels).save(f"{text}.png")
     (tmp_path / "list.txt").write_text("".join(f"{text}.png\t{text}\n" for text in texts))
-    arguments = (
-        "model.onnx --train list.txt --test list.txt --steps 200 --lr 0.1 --threads 1 -o".split()
-    )
+    arguments = "model.onnx --train list.txt --test list.txt --steps 100 --lr 0.1 --batch-size 1 --threads 1 -o".split()
     assert ppocr.main([*arguments, "model.onnx"]) == 2
     assert ppocr.main([*arguments, "tuned.onnx"]) == 0
     printed = capsys.readouterr().out
