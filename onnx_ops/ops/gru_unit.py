@@ -25,14 +25,14 @@ def activate(name: Activation, x: Values) -> Values:
 
 def times_slope(name: Activation, y: Values, factor: Values) -> Values:
     """`factor` times the activation's derivative, which is read off its result `y`."""
-    match name:
-        case "sigmoid":
-            return factor * (y * (1 - y))
-        case "tanh":
-            return factor * (1 - y * y)
-        case "relu":
-            return factor * (y > 0).astype(y.dtype)
-    return factor
+    if name == "identity":
+        return factor
+    if name == "relu":
+        slope = (y > 0).astype(y.dtype)
+    else:
+        slope = y * (1 - y) if name == "sigmoid" else 1 - y * y
+    product: Values = factor * slope
+    return product
 
 
 def split_weight(weight: Values) -> tuple[Values, Values]:

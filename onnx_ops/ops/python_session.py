@@ -98,7 +98,7 @@ def _unpack(
 
 
 def _pack(results: Sequence[Array]) -> tuple[Array, ...]:
-    buffers = [[np.zeros(1, dtype)] for dtype in BUFFER_TYPES[:2]]
+    buffers: list[list[Array]] = [[np.zeros(1, dtype)] for dtype in BUFFER_TYPES[:2]]
     entries, sizes = [0], list[int]()
     for result in results:
         buffer = buffers[result.dtype.kind != "f"]

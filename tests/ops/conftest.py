@@ -1,5 +1,6 @@
 import pytest
 
+from onnx_ops.autodiff.registry import RULES
 from onnx_ops.ops import OPERATORS
 from tests.ops.helpers import SETTINGS
 
@@ -10,8 +11,9 @@ def _on_the_chosen_provider(provider):
 
 
 @pytest.fixture(autouse=True)
-def _forget_operators_defined_by_the_test():
-    before = dict(OPERATORS)
+def _forget_what_the_test_registers():
+    copies = [(registry, dict(registry)) for registry in (OPERATORS, RULES)]
     yield
-    OPERATORS.clear()
-    OPERATORS.update(before)
+    for registry, before in copies:
+        registry.clear()
+        registry.update(before)

@@ -12,7 +12,14 @@ import pytest
 import onnx_ops
 from onnx_ops import GradientError, GraphError, InputError, export_op, graph, operator
 from onnx_ops.graph import op
-from tests.ops.helpers import assert_close, open_session, run, run_model, run_session
+from tests.ops.helpers import (
+    assert_close,
+    central_difference,
+    open_session,
+    run,
+    run_model,
+    run_session,
+)
 
 pytest.importorskip("onnxruntime_extensions")
 
@@ -210,7 +217,7 @@ def test_a_bad_definition_is_refused(function, options, message):
 
 def test_a_bad_gradient_or_body_is_refused():
     cube = define_cube()
-    with pytest.raises(InputError, match="takes 'g'. Choose from x, out, out_grad, gain"):
+    with pytest.raises(InputError, match=r"takes 'g'\. Choose from x, out, out_grad, gain"):
         cube.gradient(lambda x, g: g)
     cube.graph(lambda x: x.sum())
     with pytest.raises(GraphError, match="cube: out must have the shape"):
@@ -218,19 +225,25 @@ def test_a_bad_gradient_or_body_is_refused():
 
 
 def test_a_rule_for_a_foreign_node():
-    @onnx_ops.vjp("QuickGelu", domain="com.microsoft", like_input=0)
-    def quick_gelu(node, g):
-        alpha = node.attr("alpha", 1.702)
-        gate = op.Sigmoid(alpha * node.input)
-        return g * gate * (1 + alpha * node.input * (1 - gate))
-
     model = onnx.parser.parse_model("""
         <ir_version: 10, opset_import: ["": 18, "com.microsoft": 1]>
-        main (float[N, 3] x) => (float[N, 3] y) { y = com.microsoft.QuickGelu<alpha = 1.5>(x) }
+        main (float[N, N] x) => (float[N, N] y) { y = com.microsoft.Inverse(x) }
     """)
-    found = run_model(onnx_ops.gradient(model, wrt=["x"]), {"x": X, "y_grad": np.ones_like(X)})
-    ahead, behind = (x / (1 + np.exp(-1.5 * x)) for x in (X + np.float64(s) for s in (1e-6, -1e-6)))
-    assert_close(found["x_grad"], ((ahead - behind) / 2e-6).astype(np.float32))
+    with pytest.raises(GradientError, match=r"com.microsoft.Inverse.*no gradient rule"):
+        onnx_ops.gradient(model, wrt=["x"])
+
+    @onnx_ops.vjp("Inverse", domain="com.microsoft", like_input=0)
+    def inverse(node, g):
+        transposed = node.output.swapaxes(-1, -2)
+        return -(transposed @ g @ transposed)
+
+    x, g = np.array([[2.0, 1], [-1, 3]]), X[:, :2]
+    found = run_model(onnx_ops.gradient(model, wrt=["x"]), {"x": np.float32(x), "y_grad": g})
+    expected = [
+        central_difference(lambda a: np.sum(np.linalg.inv(a["x"]) * g), {"x": x}, "x", direction)
+        for direction in np.eye(4).reshape(4, 2, 2)
+    ]
+    assert_close(found["x_grad"].ravel(), np.float32(expected))
 
 
 def in_new_process(code, *arguments):
