@@ -5,18 +5,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnx_ops.graph import Size, Tensor, arange, cond, op, vector
+from onnx_ops.graph import Size, Tensor, arange, as_tensor, cond, op, vector
 from onnx_ops.graph.idioms import assume_shape, full
 from onnx_ops.ops import ragged
 from onnx_ops.ops.log_softmax import log_softmax_nodes
-from onnx_ops.ops.warpctc_recursion import (
-    BLOCK,
-    LOG_ZERO,
-    in_linear_domain,
-    in_log_domain,
-    previous_rows,
-)
+from onnx_ops.ops.warpctc_linear import BLOCK, Attempt, scaled_by_column, scaled_by_state
+from onnx_ops.ops.warpctc_recursion import LOG_ZERO, in_log_domain, previous_rows
 
+# Past this many frames in a column, one scale for all of its rows is unlikely to suffice.
+_SHORT = 1024
 # Up to here, a MatMul sums posteriors by class faster than ScatterElements does.
 _FEW_CLASSES = 128
 
@@ -167,11 +164,9 @@ def _align(
     is_frame = fold.frames >= 0
     blanks = table[:, :, blank_slot].astype(np.float64)
     ratios = table.astype(np.float64) * (is_frame.astype(np.float64) / blanks).unsqueeze(2)
-    shares, posteriors, in_range = in_linear_domain(
-        by_row(ratios, BLOCK), fold.skips, fold.start, dtype
-    )
+    frames, log_blanks = by_row(ratios, BLOCK), op.Log(blanks).sum(0)[:-1]
     # Softmax rounds to 0 what the log domain can still tell apart.
-    trusted = in_range & (table.min() > np.finfo(dtype).tiny * 1e3)
+    usable = table.min() > np.finfo(dtype).tiny * 1e3
 
     def by_column(posteriors: Tensor) -> Tensor:
         return posteriors.reshape(fold.half * rows, count).transpose(1, 0)
@@ -186,8 +181,20 @@ def _align(
         )
         return [op.Where(shares < LOG_ZERO / 4, -np.inf, shares), by_column(posteriors)]
 
-    shares, posteriors = cond(
-        trusted, lambda: [shares + op.Log(blanks).sum(0)[:-1], by_column(posteriors)], exactly
+    def attempt(
+        wanted: Tensor, method: Callable[[], Attempt], otherwise: Callable[[], list[Tensor]]
+    ) -> list[Tensor]:
+        def skip() -> list[Tensor]:
+            return [log_blanks, full([0, 0, 0], 0, dtype), as_tensor(False)]
+
+        shares, posteriors, trusted = cond(wanted, method, skip)
+        return cond(trusted, lambda: [shares + log_blanks, by_column(posteriors)], otherwise)
+
+    shared = (frames, fold.skips, fold.start)
+    shares, posteriors = attempt(
+        usable & (fold.half <= _SHORT),
+        lambda: scaled_by_column(*shared, dtype),
+        lambda: attempt(usable, lambda: scaled_by_state(*shared, fold.is_label, dtype), exactly),
     )
     # Rounding can leave a certain label with a probability just above 1.
     loss = op.Max(0.0 - shares.reshape(2, op.Div(count, 2)).sum(0), 0.0)

@@ -10,7 +10,7 @@ weight of being on that row's label, and of being on the blank before it. Dummy 
 emit nothing. The blanks' posterior is what the labels leave over, so it is never formed.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,11 +19,6 @@ from onnx_ops.graph import Tensor, arange, op, scan, zeros_like
 from onnx_ops.graph.facts import DType
 from onnx_ops.graph.idioms import assume_shape
 
-# Frames between two rescalings. They are unrolled into one Scan step.
-BLOCK = 8
-# Added to each rescaled blank state, so that underflow can only overstate the total.
-_FLOOR = 1e-290
-_MAX_ERROR = 1e-11
 # Stands for log 0: differences of infinities would be NaN.
 LOG_ZERO = -1e30
 
@@ -33,16 +28,19 @@ Combine = Callable[[Tensor, Tensor], Tensor]
 @dataclass(frozen=True)
 class Chain:
     """The moves between states: `previous` gives each row's neighbour, `skips` weighs a direct
-    move from that label to this one, and `plus` and `times` are the arithmetic of the weights."""
+    move from that label to this one, and `plus` and `times` are the arithmetic of the weights.
+    Where each row has a scale of its own, `gains` converts from the neighbour's."""
 
     previous: Tensor
     skips: Tensor
     plus: Combine = Tensor.__add__
     times: Combine = Tensor.__mul__
+    gains: Tensor | None = None
 
     def advance(self, labels: Tensor, blanks: Tensor) -> tuple[Tensor, Tensor]:
         """The weights that arrive at the next frame, before its emission."""
         moved = self.shifted(labels)
+        moved = moved if self.gains is None else moved * self.gains
         arrivals = self.plus(self.plus(labels, blanks), self.times(moved, self.skips))
         return arrivals, self.plus(blanks, moved)
 
@@ -70,53 +68,19 @@ def across(state: Tensor) -> Tensor:
     return assume_shape(op.Concat(second, first, axis=1), state.shape)
 
 
-def in_linear_domain(
-    ratios: Sequence[Tensor], skips: Tensor, start: Tensor, dtype: DType
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Each column's share of the log total, the posteriors, and whether both can be trusted.
-
-    `ratios[k]`, of shape `[blocks, rows, 2B]`, holds for frame k of each block the labels'
-    probabilities over the blank's, in float64. Scan reads such inputs without a copy.
-
-    A step is six cheap nodes, several times faster than in the log domain, but confidently wrong
-    predictions exceed even float64's range. The outward pass measures that: the paths that reach
-    the true start, and not `_FLOOR`, must make up the whole total.
-    """
-    inward = Chain(previous_rows(start), skips.astype(np.float64))
-    outward, start = inward.outward(), start.astype(np.float64)
-
-    def go_in(labels: Tensor, blanks: Tensor, *frames: Tensor) -> list[Tensor]:
-        stored = []
-        for frame in frames:
-            arrivals, blanks = inward.advance(labels, blanks)
-            labels = arrivals * frame
-            stored.append(arrivals)
-        scale = (labels + blanks).max(0)
-        return [labels / scale, blanks / scale + _FLOOR, scale, *stored]
-
-    def go_out(labels: Tensor, blanks: Tensor, scale: Tensor, *block: Tensor) -> list[Tensor]:
-        labels, blanks, products = labels / scale, blanks / scale, []
-        for frame, stored in reversed(list(zip(block[:BLOCK], block[BLOCK:], strict=True))):
-            arrivals, blanks = outward.advance(labels, blanks)
-            labels = arrivals * frame
-            products.append(stored * labels)
-        posteriors = op.Concat(*reversed(products), axis=0).astype(dtype)
-        # Denormal numbers would slow down what follows.
-        return [labels, blanks, posteriors + np.finfo(dtype).tiny ** 0.8]
-
-    labels, blanks, scales, *stored = scan(go_in, [zeros_like(start), start], ratios)
-    total = inward.crossings(labels, blanks).sum(0)
-    turned = [across(labels) / total, across(blanks) / total]
-    labels, blanks, posteriors = scan(go_out, turned, [scales, *ratios, *stored], reverse=True)
-    genuine = (start * (labels + inward.shifted(blanks))).sum(0)
-    doubts = (~(abs(genuine - 1) < _MAX_ERROR)).astype(np.int64).sum()
-    return op.Log(scales).sum(0) + op.Log(total) / 2, posteriors, op.Equal(doubts, 0)
+def log_sum(logs: Tensor) -> Tensor:
+    """Along the rows. onnxruntime's ReduceLogSumExp can be wrong beside -inf."""
+    peak = logs.max(0)
+    return peak + op.Log(op.Exp(logs - peak).sum(0))
 
 
 def in_log_domain(
     emissions: Tensor, blank_emissions: Tensor, skips: Tensor, start: Tensor, dtype: DType
 ) -> tuple[Tensor, Tensor]:
-    """The same results for any input, from float64 log-probabilities `[frames, rows, 2B]`."""
+    """Each column's share of the log total, and the posteriors. Slow, but right for any input.
+
+    `emissions[frames, rows, 2B]` and `blank_emissions[frames, 2B]` are float64 log-probabilities.
+    """
 
     def plus(a: Tensor, b: Tensor) -> Tensor:
         # The correction lies between 0 and log 2, so it needs no more precision than the result.
@@ -141,9 +105,7 @@ def in_log_domain(
 
     first = [zeros_like(log_of(start)) + LOG_ZERO, log_of(start)]
     labels, blanks, stored = scan(go_in, first, [emissions, blank_emissions])
-    crossings = inward.crossings(labels, blanks)
-    peak = crossings.max(0)
-    total = peak + op.Log(op.Exp(crossings - peak).sum(0))
+    total = log_sum(inward.crossings(labels, blanks))
     turned = [across(labels) - total, across(blanks) - total]
     *_, posteriors = scan(go_out, turned, [emissions, blank_emissions, stored], reverse=True)
     return total / 2, posteriors

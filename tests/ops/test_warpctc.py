@@ -5,7 +5,7 @@ import pytest
 
 import onnx_ops
 from onnx_ops import graph, ops
-from onnx_ops.ops import warpctc_recursion
+from onnx_ops.ops import warpctc_linear
 from tests.ops.helpers import assert_all_close, assert_close, paddle_cases, run, run_model
 
 # The two ways in which the graph sums posteriors by class.
@@ -72,25 +72,36 @@ def test_paths_beyond_the_range_of_float64_are_not_lost():
         assert agrees(single(frames, [1, 2]))["loss"] > 1000
 
 
-@pytest.mark.parametrize(("weight", "trusted"), [(1.0, True), (1e-30, False)])
-def test_the_linear_domain_knows_when_it_is_exact(weight, trusted):
-    """Ordinary input must take the fast path, which no result would reveal."""
-    rows = 14
-    ratios = np.full((2, rows, 2), weight)
-    ratios[:, [0, -1]] = 0
-    start = np.arange(rows)[:, None].repeat(2, 1) == 1
-    *_, verdict = warpctc_recursion.in_linear_domain(
-        [graph.constant(ratios)] * warpctc_recursion.BLOCK,
-        graph.constant(np.ones((rows, 2), bool)),
-        graph.constant(start),
-        np.dtype(np.float32),
-    )
-    assert run_model(graph.build([], {"trusted": verdict}), {})["trusted"] == trusted
+@pytest.mark.parametrize(
+    ("blocks", "weight", "by_column", "by_state"),
+    [
+        (8, 1.0, True, True),
+        (500, 1.0, True, True),
+        (8, 1e-11, False, True),
+        (8, 1e-60, False, False),
+    ],
+)
+def test_the_linear_domain_knows_when_it_is_exact(blocks, weight, by_column, by_state):
+    """Ordinary input must take a fast path, which no result would reveal."""
+    row = np.arange(62)[:, None].repeat(2, 1)
+    is_label = (row > 0) & (row < 61)
+    ratios = [graph.constant(np.tile(is_label * weight, (blocks, 1, 1)))] * warpctc_linear.BLOCK
+    shared = (ratios, graph.constant(is_label), graph.constant(row == 1))
+    verdicts = {
+        "by_column": warpctc_linear.scaled_by_column(*shared, np.float32)[2],
+        "by_state": warpctc_linear.scaled_by_state(*shared, graph.constant(is_label), np.float32)[
+            2
+        ],
+    }
+    assert run_model(graph.build([], verdicts), {}) == {
+        "by_column": by_column,
+        "by_state": by_state,
+    }
 
 
 @pytest.mark.parametrize(("steps", "longest", "spread"), [(3000, 60, 1), (2000, 150, 8)])
 def test_thousands_of_frames_keep_float32_accuracy(steps, longest, spread):
-    inputs = batch(steps, 1, 20, longest, spread) | {"label_lengths": np.array([longest])}
+    inputs = batch(steps, 3, 20, longest, spread) | {"label_lengths": np.array([longest, 0, 9])}
     agrees(inputs, tolerance=2e-5)
 
 
