@@ -21,9 +21,9 @@ def runner(model):
 
 
 def cotangent_for(value):
-    """Random, but 0 on infinities and NaNs, which have no derivative."""
+    """Random, but 0 on NaNs, infinities and the -3.4e38 of masks, none of which can move."""
     weights = np.random.default_rng(7).uniform(-1, 1, value.shape)
-    return np.where(np.isfinite(value), weights, 0).astype(value.dtype)
+    return np.where(np.abs(value) < 1e38, weights, 0).astype(value.dtype)
 
 
 def mismatches(function, x, cotangent, claimed, *, at_kinks=False, most=None):
@@ -72,7 +72,7 @@ def mismatches(function, x, cotangent, claimed, *, at_kinks=False, most=None):
 def _is_subgradient(claim, coarse, fine, slack):
     """Whether `claim` is right where there is no derivative, given both slopes at two steps."""
     # Across a jump or next to a pole, a slope grows as the step shrinks.
-    smooth = np.isfinite(fine) & (np.abs(fine) <= 2 * np.abs(coarse) + slack)
+    smooth = np.isfinite(fine) & (np.abs(fine) <= 2 * np.abs(coarse) + min(slack, 1))
     if not smooth.any():
         return bool(np.isfinite(claim) or np.isnan(fine).all())
     if not smooth.all():

@@ -31,7 +31,7 @@ ROWS = [
     einsum("...ij,...jk", (2, 1, 2, 3), (1, 3, 3, 2)),
     einsum("i...j,j->...i", (2, 3, 4), (4,)),
     einsum("ij,jk,kl->li", (2, 3), (3, 4), (4, 2)),
-    einsum("bi,bi->b", (1, 3), (2, 3)),
+    einsum("bi,bi->b", (2, 1), (1, 3)),
     einsum("bi,bi->b", (2, 3), (2, 1)),
     row("Det", values(1, 1)),
     row("Det", values(2, 1, 3, 3)),

@@ -129,4 +129,5 @@ REGIONS = [
     row("MaxRoiPool", FEATURES, fixed(np.float32([[0, 0.5, 2.5, 4.5, 9]])), pooled_shape=[3, 2]),
 ]
 
-ROWS = RESIZES + SAMPLERS + REGIONS
+# These graphs are large, and made of operators that have rows of their own, so a sample will do.
+ROWS = [entry.but(twice=index % 5 == 0) for index, entry in enumerate(RESIZES + SAMPLERS + REGIONS)]

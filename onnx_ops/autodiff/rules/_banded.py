@@ -3,9 +3,8 @@
 import numpy as np
 
 from onnx_ops.autodiff.rules._interpolation import Taps
-from onnx_ops.autodiff.rules._routing import flat, with_size
+from onnx_ops.autodiff.rules._routing import around, flat, with_size
 from onnx_ops.graph import Size, Tensor, arange, full, op
-from onnx_ops.graph.idioms import count_of
 
 _BLOCK = 8
 
@@ -13,15 +12,16 @@ _BLOCK = 8
 def times_transposed(g: Tensor, axis: int, taps: Taps, size: Size) -> Tensor:
     """The gradient of reading an axis of length `size` through `taps`, shaped `[outputs, taps]`."""
     readers, matrices = _blocks(taps, size)
-    sizes = g.sizes()
-    outer, inner = count_of(sizes[:axis]), count_of(sizes[axis + 1 :])
-    padded = matrices.size(0) * _BLOCK
-    if axis == g.rank - 1:  # Gather and MatMul are fast only on long rows
-        rows = g.reshape(outer, sizes[axis]).transpose(1, 0)
-        result = (matrices @ rows[readers]).reshape(padded, outer)[:size].transpose(1, 0)
+    (blocks, run), (outer, outputs, inner) = readers.sizes(), around(g, axis)
+    # MatMul is fast only on long rows, so the axis goes to the front and back again.
+    if axis == g.rank - 1:
+        rows = g.reshape(outer, outputs).transpose(1, 0)[readers]
+        result = (matrices @ rows).reshape(blocks * _BLOCK, outer)[:size].transpose(1, 0)
     else:
-        rows = g.reshape(outer, sizes[axis], inner)
-        result = (matrices @ rows[:, readers]).reshape(outer, padded, inner)[:, :size]
+        rows = g.reshape(outer * outputs, inner)[readers.unsqueeze(2) + arange(outer) * outputs]
+        product = matrices @ rows.reshape(blocks, run, outer * inner)
+        order = arange(outer).unsqueeze(1) + arange(size) * outer
+        result = product.reshape(blocks * _BLOCK * outer, inner)[order]
     return result.reshape(*with_size(g, axis, size))
 
 

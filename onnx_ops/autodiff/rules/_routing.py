@@ -3,7 +3,9 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from onnx_ops.graph import Node, Size, Tensor, arange, full, op, reshape_like, vector, zeros_like
+import numpy as np
+
+from onnx_ops.graph import Node, Size, Tensor, arange, op, reshape_like, vector, zeros_like
 from onnx_ops.graph.builder import Operand, attach, output_facts, standard_node
 from onnx_ops.graph.idioms import count_of
 
@@ -17,11 +19,16 @@ def flat(x: Tensor) -> Tensor:
     return x.reshape(op.Size(x))
 
 
+def _added(base: Tensor, positions: Tensor, values: Tensor) -> Tensor:
+    # onnxruntime's ScatterND loses updates when indices repeat. Its ScatterElements does not, and
+    # is two or three times as fast on one axis as on several.
+    total = op.ScatterElements(flat(base), flat(positions), flat(values), reduction="add")
+    return reshape_like(total, base)
+
+
 def add_at(like: Tensor, positions: Tensor, values: Tensor) -> Tensor:
     """Zeros shaped as `like`, with `values` added at flat `positions`, which may repeat."""
-    empty = full([op.Size(like)], 0, values.dtype)
-    total = op.ScatterElements(empty, flat(positions), flat(values), reduction="add")
-    return reshape_like(total, like)
+    return _added(zeros_like(like), positions, values)
 
 
 def route_back(move: Callable[[Tensor], Tensor], x: Tensor, g: Tensor) -> Tensor:
@@ -30,21 +37,23 @@ def route_back(move: Callable[[Tensor], Tensor], x: Tensor, g: Tensor) -> Tensor
 
 
 def add_along(base: Tensor, axis: int, indices: Tensor, slices: Tensor) -> Tensor:
-    """`base`, with each of `slices` along `axis` added at its entry in the 1-D `indices`.
-
-    ScatterND would be shorter, but onnxruntime's loses updates when indices repeat.
-    """
+    """`base`, with each of `slices` along `axis` added at its entry in `indices`."""
     axis %= base.rank
-    spread = indices.unsqueeze(*(other for other in range(base.rank) if other != axis))
-    everywhere = op.Expand(spread, op.Shape(slices))
-    return op.ScatterElements(base, everywhere, slices, axis=axis, reduction="add")
+    outer, size, inner = around(base, axis)
+    rows = flat(indices).astype(np.int64)
+    rows = arange(outer).unsqueeze(1) * size + op.Where(rows < 0, rows + size, rows)
+    return _added(base, (rows * inner).unsqueeze(2) + arange(inner), slices)
+
+
+def around(x: Tensor, axis: int) -> tuple[Size, Size, Size]:
+    """The number of elements in front of an axis, its own length, and the number behind it."""
+    sizes = x.sizes()
+    return count_of(sizes[:axis]), sizes[axis], count_of(sizes[axis + 1 :])
 
 
 def ungather(g: Tensor, x: Tensor, indices: Tensor, axis: int) -> Tensor:
     """The gradient of `Gather(x, indices, axis)`."""
-    count = count_of(indices.sizes())
-    slices = g.reshape(*with_size(x, axis, count))
-    return add_along(zeros_like(x), axis, indices.reshape(count), slices)
+    return add_along(zeros_like(x), axis, indices, g)
 
 
 def pad_axes(x: Tensor, margins: Mapping[int, tuple[Size, Size]]) -> Tensor:

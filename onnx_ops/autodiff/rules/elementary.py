@@ -66,7 +66,8 @@ def _is_finite(x: Tensor) -> Tensor:
 @vjp("Mod", broadcasts=True)
 def modulo(node: Node, g: Tensor) -> Gradients:
     a, b = node.operands
-    return g, g * op.Round((node.output - a) / b)
+    quotient = op.Round((a - node.output) / b)
+    return g, -g * op.Where(_is_finite(quotient), quotient, 0)
 
 
 @vjp("Mean", broadcasts=True)

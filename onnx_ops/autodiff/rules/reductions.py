@@ -11,7 +11,7 @@ from onnx_ops.autodiff.rules._pointwise import (
     ratio_or_zero,
     ratio_unless_unused,
 )
-from onnx_ops.graph import Node, Size, Tensor, op
+from onnx_ops.graph import Node, Size, Tensor, op, reshape_like, zeros_like
 from onnx_ops.graph.idioms import as_float, count_of
 
 
@@ -31,6 +31,8 @@ def _reduce(node: Node, op_type: str, x: Tensor) -> Tensor:
 
 
 def _spread(node: Node, g: Tensor) -> Tensor:
+    if 0 in (node.input.facts.shape or ()):
+        return zeros_like(node.input)  # onnxruntime's optimiser drops an Expand from 1 to 0
     return op.Expand(_restored(node, g), op.Shape(node.input))
 
 
@@ -74,8 +76,8 @@ def reduce_l2(node: Node, g: Tensor) -> Tensor:
 
 @vjp("ReduceLogSum")
 def reduce_log_sum(node: Node, g: Tensor) -> Tensor:
-    total = _reduce(node, "ReduceSum", node.input)
-    return op.Expand(ratio_unless_unused(_restored(node, g), total), op.Shape(node.input))
+    total = reshape_like(_reduce(node, "ReduceSum", node.input), g)
+    return _spread(node, ratio_unless_unused(g, total))
 
 
 @vjp("ReduceLogSumExp")

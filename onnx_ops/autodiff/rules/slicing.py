@@ -3,7 +3,13 @@
 import numpy as np
 
 from onnx_ops.autodiff.registry import Gradients, vjp
-from onnx_ops.autodiff.rules._routing import add_along, pad_axes, route_back, same_operator
+from onnx_ops.autodiff.rules._routing import (
+    add_along,
+    pad_axes,
+    route_back,
+    same_operator,
+    with_size,
+)
 from onnx_ops.autodiff.walk import wanted
 from onnx_ops.graph import Node, Size, Tensor, arange, full, op, reshape_like, vector, zeros_like
 
@@ -56,7 +62,13 @@ def _spread(g: Tensor, axis: int, taken: Tensor, size: Size) -> Tensor:
     """The slices of `g` at the distinct positions `taken` of an axis, with zeros between."""
     count = taken.size(0)
     sources = op.ScatterElements(full([size], -1, np.int64), taken, arange(count))
-    return op.Gather(pad_axes(g, {axis: (0, 1)}), sources, axis=axis)
+    padded = pad_axes(g, {axis: (0, 1)})
+    if axis < g.rank - 1:
+        return op.Gather(padded, sources, axis=axis)
+    # On the last axis, Gather is eight times as slow.
+    return op.GatherElements(
+        padded, op.Expand(sources, vector(*with_size(g, axis, size))), axis=axis
+    )
 
 
 @vjp("Pad")
