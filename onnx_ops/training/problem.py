@@ -69,9 +69,7 @@ def pose(
             f"{narrow[0]!r} is {initial[narrow[0]].dtype.numpy()}, where small updates are lost",
             remedy="Convert the model first, with `onnx-ops to-float32`",
         )
-    bound = _as_inputs(initial)
-    model = import_model(source, bound)
-    problem = Problem(model, attach_loss(model, loss, of), bound, initial)
+    problem = _with_inputs_for(initial, source, loss, of)
     if update_batch_norm:
         _use_batch_statistics(problem)
     return problem
@@ -83,6 +81,12 @@ def pose_for_evaluation(
     """The model as the file runs it, with inputs in place of the stored tensors `names`."""
     fixed = import_model(source).tensors
     initial = {name: data for name in names if (data := fixed[name].data) is not None}
+    return _with_inputs_for(initial, source, loss, of)
+
+
+def _with_inputs_for(
+    initial: dict[str, ir.TensorProtocol], source: ir.Model, loss: LossLike, of: str | None
+) -> Problem:
     bound = _as_inputs(initial)
     model = import_model(source, bound)
     return Problem(model, attach_loss(model, loss, of), bound, initial)

@@ -80,17 +80,20 @@ class State:
         self._norm, self._skipped = np.zeros((), np.float32), np.zeros((), np.bool_)
         for name, report in [("gradient_norm", self._norm), ("skipped", self._skipped)]:
             binding.bind_ortvalue_output(name, ort.OrtValue.ortvalue_from_numpy(report))
-        binding.bind_ortvalue_input("state/step", self.values["step"])
         binding.bind_ortvalue_output("next/step", self.values["step"])
-        for part in stored:
-            binding.bind_input(f"state/{part.name}", *part.located(self.values))
-            binding.bind_output(f"next/{part.name}", *part.located(self.values))
+        self._stored = {part.name: part.located(self.values) for part in stored}
+        for name, place in self._stored.items():
+            binding.bind_output(f"next/{name}", *place)
 
     def update(self, measured: Values, lr: float, scale: float) -> tuple[float, bool]:
         """Take one step. Returns the gradient's norm, and whether the step was skipped."""
         scalars = {"learning_rate": np.array(lr, np.float32), "scale": np.array(scale, np.float32)}
         for name, value in scalars.items():
             self._binding.bind_cpu_input(name, value)
+        # Bound anew each time: binding takes a copy of a value that is read on another device.
+        self._binding.bind_ortvalue_input("state/step", self.values["step"])
+        for name, place in self._stored.items():
+            self._binding.bind_input(f"state/{name}", *place)
         for part in self._measured:
             self._binding.bind_input(part.name, *part.located(measured))
         self._session.run_with_iobinding(self._binding)

@@ -101,7 +101,8 @@ def test_the_recipe_learns_and_keeps_its_input(tmp_path, capsys, monkeypatch):
         pixels = np.uint8([[colours[c] for c in "-".join(text)]]).repeat(4, 0).repeat(4, 1)
         Image.fromarray(pixels).save(f"{text}.png")
     (tmp_path / "list.txt").write_text("".join(f"{text}.png\t{text}\n" for text in texts))
-    arguments = "model.onnx --train list.txt --test list.txt --steps 100 --lr 0.1 --batch-size 1 --threads 1 -o".split()
+    options = "--steps 100 --lr 0.1 --batch-size 1 --threads 1"
+    arguments = f"model.onnx --train list.txt --test list.txt {options} -o".split()
     assert ppocr.main([*arguments, "model.onnx"]) == 2
     assert ppocr.main([*arguments, "tuned.onnx"]) == 0
     printed = capsys.readouterr().out
