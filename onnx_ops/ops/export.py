@@ -39,20 +39,26 @@ def export_op(
     `<first output>_grad` and an output `<name>_grad` for each value input. `impl="python"` calls
     the NumPy reference, and so needs `onnx_ops.session`.
     """
+    if inputs is not None and not isinstance(inputs, Mapping):
+        raise InputError("`inputs` must map input names to example arrays", node=name)
+    if name == "warpctc_grad" and "logits_offsets" in (inputs or {}):
+        name = "warpctc_ragged_grad"  # Paddle has one name for both layouts
     operator = find_operator(name)
-    attrs = operator.check_attrs(attrs)
+    attrs, main = operator.check_attrs(attrs), operator.outputs[0].name
     if impl == "graph" and operator.body is None:
         raise InputError("it has no graph body", node=name, remedy="Export it with impl 'python'")
     if grad and not operator.differentiable:
         raise GradientError("it has no gradient", node=name)
-    tensors = _graph_inputs(operator, operator.sample(attrs=attrs) if inputs is None else inputs)
+    examples = dict(operator.sample(attrs=attrs) if inputs is None else inputs)
+    if grad:
+        examples.pop(f"{main}_grad", None)  # so that one dict serves as examples and as feed
+    tensors = _graph_inputs(operator, examples)
     outputs = operator.apply(tensors, attrs, impl)
     metadata = {METADATA_KEY: json.dumps({"name": name, "attrs": attrs})}
     formals = list(tensors.values())
     if not grad:
         return graph.build(formals, outputs, name=name, metadata=metadata)
 
-    main = operator.outputs[0].name
     wrt = {slot.name: tensors[slot.name] for slot in operator.values if slot.name in tensors}
     if all(x.is_float for x in wrt.values()):
         return ir.to_proto(gradient_model(formals, outputs, main, wrt, metadata=metadata))
@@ -69,8 +75,6 @@ def _graph_inputs(
     operator: Operator[Any], examples: Mapping[str, ArrayLike | None]
 ) -> dict[str, graph.Tensor]:
     with operator.blamed():
-        if not isinstance(examples, Mapping):
-            raise InputError("`inputs` must map input names to example arrays")
         arrays = {name: np.asarray(x) for name, x in operator.given(examples).items()}
         value_type(operator.inputs, {name: x.dtype for name, x in arrays.items()})
         counts = axis_counts(operator.inputs, {name: x.ndim for name, x in arrays.items()})

@@ -73,6 +73,7 @@ def warpctc_grad(
     """`warpctcgrad` times each sequence's `loss_grad`, over its frame count if `norm_by_times`.
 
     Only the shape of `logits` is used. Without `logits_lengths`, every sequence has T frames.
+    Given `logits_offsets`, `export_op` writes `warpctc_ragged_grad`.
 
     Differences from Paddle: with `norm_by_times`, a sequence without frames gets 0, not NaN.
     """
@@ -236,9 +237,7 @@ def _check_ragged_labels(logits: Tensor, labels: Tensor, blank: int) -> Iterator
 
 
 @warpctc_grad.guards
-def _check_grad_lengths(
-    logits: Tensor, logits_lengths: Tensor | None, norm_by_times: bool
-) -> dict[str, Tensor]:
+def _check_grad_lengths(logits: Tensor, logits_lengths: Tensor | None) -> dict[str, Tensor]:
     if logits_lengths is None:
         return {}
     checked = ragged.checked_lengths(logits_lengths, logits.size(0), "logits_lengths")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnx_ops.graph import Size, Tensor, arange, as_tensor, cond, op, vector
+from onnx_ops.graph.control import Results, as_list
 from onnx_ops.graph.idioms import assume_shape, full
 from onnx_ops.ops import ragged
 from onnx_ops.ops.log_softmax import log_softmax_nodes
@@ -69,7 +70,7 @@ def ctc(
     logits: Tensor, labels: Tensor, frames: Tensor, label_lengths: Tensor, blank: int
 ) -> tuple[Tensor, Tensor]:
     """`loss[B, 1]` and `warpctcgrad[T, B, C]`. `labels[B, L]` has the blank as its padding."""
-    steps, batch, class_count = logits.sizes()
+    steps, batch = logits.size(0), logits.size(1)
     is_label = ~op.Equal(labels, blank)
     repeats = (op.Equal(labels[:, 1:], labels[:, :-1]) & is_label[:, 1:]).astype(np.int64).sum(1)
     # A sequence with too few frames becomes an empty one, whose loss and gradient are 0.
@@ -80,74 +81,94 @@ def ctc(
     classes = op.Concat(dummy, (used - blank) * fits + blank, dummy, axis=0)
     fold = _fold(classes, label_lengths, frames, steps, blank)
 
-    def is_live(loss: Tensor) -> Tensor:
-        return arange(steps)[:, None] < op.Where(op.Equal(loss, np.inf), 0, frames)
-
-    def few_classes() -> list[Tensor]:
-        probabilities = op.Softmax(logits, axis=2)
-        loss, posteriors = _align(fold, logits, probabilities, lambda x: x, fold.classes, blank)
-        one_hot = op.Equal(arange(class_count)[:, None], arange(class_count)).astype(logits.dtype)
-        # What a label's posterior takes from its own class, it gives back to the blank.
-        by_class = posteriors @ (one_hot - one_hot[blank])[fold.classes.transpose(1, 0)]
-        gradient = (
-            probabilities - fold.unfold(by_class) - op.Expand(one_hot[blank], vector(batch, 1))
-        )
-        rows = op.Where(is_live(loss), arange(steps * batch).reshape(steps, batch), -1)
-        return [loss, ragged.take(gradient.reshape(steps * batch, class_count), rows)]
-
-    def many_classes() -> list[Tensor]:
-        probabilities = op.Softmax(logits, axis=2)
-        wanted = op.Expand(classes.transpose(1, 0), vector(steps, 1, 1))
-
-        def narrow(values: Tensor) -> Tensor:
-            return op.GatherElements(values, wanted, axis=2)
-
-        slots = _mirrored(op.Expand(arange(classes.size(0))[:, None], op.Shape(classes)))
-        loss, posteriors = _align(fold, logits, probabilities, narrow, slots, 0)
-        # The first row is a dummy of the blank's class, and takes the blank's posterior.
-        of_labels = fold.unfold(posteriors)[:, :, 1:]
-        updates = op.Concat(of_labels.sum(2, keepdims=True) - 1, -of_labels, axis=2)
-        targets = fold.classes.transpose(1, 0)[fold.columns]
-        gradient = op.ScatterElements(probabilities, targets, updates, axis=2, reduction="add")
-        live = is_live(loss).unsqueeze(2)
-        # Where is several times slower than Mul, but only Where clears a NaN in the padding.
-        return [
-            loss,
-            *cond(
-                op.IsNaN(gradient[:, :, blank].sum()),
-                lambda: op.Where(live, gradient, 0),
-                lambda: gradient * live.astype(logits.dtype),
-            ),
-        ]
-
     def nothing() -> list[Tensor]:
         return [full([batch], 0, np.float64), full(op.Shape(logits), 0, logits.dtype)]
 
-    def something() -> list[Tensor]:
-        if isinstance(class_count, int):
-            return few_classes() if class_count <= _FEW_CLASSES else many_classes()
-        return cond(class_count <= _FEW_CLASSES, few_classes, many_classes)
-
-    loss, gradient = cond(ragged.longest(frames) > 0, something, nothing)
+    loss, gradient = cond(
+        ragged.longest(frames) > 0,
+        lambda: _loss_and_gradient(logits, classes, frames, fold, blank),
+        nothing,
+    )
     loss = loss.astype(logits.dtype).unsqueeze(1)
     return assume_shape(loss, (logits.shape[1], 1)), assume_shape(gradient, logits.shape)
 
 
+def _loss_and_gradient(
+    logits: Tensor, classes: Tensor, frames: Tensor, fold: _Fold, blank: int
+) -> list[Tensor]:
+    """With many classes, the passes over `[T, B, C]` are the whole cost. There are two here."""
+    steps, batch, class_count = logits.sizes()
+
+    def choose(if_few: Callable[[], Results], if_many: Callable[[], Results]) -> list[Tensor]:
+        if isinstance(class_count, int):
+            return as_list(if_few() if class_count <= _FEW_CLASSES else if_many())
+        return cond(class_count <= _FEW_CLASSES, if_few, if_many)
+
+    def table_of(values: Tensor, padding: float) -> list[Tensor]:
+        """A table of the classes that matter, where it has each row's class, and the blank."""
+
+        def narrowed() -> list[Tensor]:
+            wanted = op.Expand(classes.transpose(1, 0), vector(steps, 1, 1))
+            slots = _mirrored(op.Expand(arange(classes.size(0))[:, None], op.Shape(classes)))
+            return [
+                fold.table(op.GatherElements(values, wanted, axis=2), padding),
+                slots,
+                as_tensor(0),
+            ]
+
+        return choose(
+            lambda: [fold.table(values, padding), fold.classes, as_tensor(blank)], narrowed
+        )
+
+    probabilities = op.Softmax(logits, axis=2)
+    table, slots, blank_slot = table_of(probabilities, 1)
+    loss, posteriors = _align(
+        fold, table, slots, blank_slot, lambda: table_of(log_softmax_nodes(logits, 2), 0)[0]
+    )
+    is_live = arange(steps)[:, None] < op.Where(op.Equal(loss, np.inf), 0, frames)
+
+    def no_updates() -> list[Tensor]:
+        return [full([steps, batch, 0], 0, dtype) for dtype in (np.int64, logits.dtype)]
+
+    def updates() -> list[Tensor]:
+        # The first row is a dummy of the blank's class, and takes the blank's posterior.
+        of_labels = fold.unfold(posteriors)[:, :, 1:]
+        targets = fold.classes.transpose(1, 0)[fold.columns]
+        return [targets, op.Concat(of_labels.sum(2, keepdims=True) - 1, -of_labels, axis=2)]
+
+    # Outside of any branch, so that onnxruntime can update the softmax in place.
+    scattered = op.ScatterElements(
+        probabilities, *choose(no_updates, updates), axis=2, reduction="add"
+    )
+
+    def by_product() -> Tensor:
+        one_hot = op.Equal(arange(class_count)[:, None], arange(class_count)).astype(logits.dtype)
+        # What a label's posterior takes from its own class, it gives back to the blank.
+        by_class = posteriors @ (one_hot - one_hot[blank])[fold.classes.transpose(1, 0)]
+        gradient = scattered - fold.unfold(by_class) - op.Expand(one_hot[blank], vector(batch, 1))
+        rows = op.Where(is_live, arange(steps * batch).reshape(steps, batch), -1)
+        return ragged.take(gradient.reshape(steps * batch, class_count), rows)
+
+    def masked() -> list[Tensor]:
+        # Where is several times slower than Mul, but only Where clears a NaN in the padding.
+        return cond(
+            op.IsNaN(scattered[:, :, blank].sum()),
+            lambda: op.Where(is_live.unsqueeze(2), scattered, 0),
+            lambda: scattered * is_live.unsqueeze(2).astype(logits.dtype),
+        )
+
+    return [loss, *choose(by_product, masked)]
+
+
 def _align(
-    fold: _Fold,
-    logits: Tensor,
-    probabilities: Tensor,
-    narrow: Callable[[Tensor], Tensor],
-    slots: Tensor,
-    blank_slot: int,
+    fold: _Fold, table: Tensor, slots: Tensor, blank_slot: Tensor, log_table: Callable[[], Tensor]
 ) -> tuple[Tensor, Tensor]:
     """The float64 loss `[B]`, and the labels' posteriors `[2B, half, rows]`.
 
-    `narrow` keeps the classes that matter, and `slots` says where it puts each row's class.
+    `table` holds probabilities, and `slots` says where it has each row's class.
     """
-    dtype = logits.dtype
-    rows, count = slots.sizes()
-    table = fold.table(narrow(probabilities), padding=1)
+    dtype = table.dtype
+    rows, count = fold.classes.sizes()
     width = table.size(2)
     # A row without a label reads the spare column, which is all padding.
     index = op.Where(fold.is_label, slots + arange(count) * width, -1).reshape(1, rows * count)
@@ -172,8 +193,7 @@ def _align(
         return posteriors.reshape(fold.half * rows, count).transpose(1, 0)
 
     def exactly() -> list[Tensor]:
-        logs = fold.table(narrow(log_softmax_nodes(logits, 2)), padding=0).astype(np.float64)
-        logs = op.Max(logs, LOG_ZERO)
+        logs = op.Max(log_table().astype(np.float64), LOG_ZERO)
         in_padding = (~is_frame).astype(np.float64).unsqueeze(2) * LOG_ZERO
         emissions = by_row(logs + in_padding, 1)[0]
         shares, posteriors = in_log_domain(

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from onnx_ops import ops
-from tests.ops.helpers import assert_all_close, assert_close, run
+from onnx_ops import export_op, ops
+from tests.ops.helpers import assert_all_close, assert_close, run, run_model
 
 
 def agrees(operator, inputs, **attrs):
@@ -75,6 +75,12 @@ def test_sequence_expand_of_many_rows(most_copies, dtype):
         "ref_offsets": np.cumsum([0, *copies]),
     }
     agrees(ops.sequence_expand, inputs)
+
+
+def test_the_examples_may_include_the_cotangent():
+    feeds = {"x": np.zeros(2), "out_grad": np.array([1.0, 0])}
+    found = run_model(export_op("log_softmax", feeds, grad=True), feeds)
+    assert_close(found["x_grad"], np.array([0.5, -0.5]))
 
 
 def test_large_integers_stay_exact():

@@ -64,6 +64,16 @@ def test_uneven_batches_from_flat_to_confidently_wrong(dtype, classes, spread):
         agrees(batch(steps, 5, classes, 1 + steps // 4, spread, dtype, seed), tolerance)
 
 
+@pytest.mark.parametrize("seed", range(30))
+def test_runs_of_confident_frames(seed):
+    """Structured logits, on either side of what each kind of scaling can hold."""
+    rng = np.random.default_rng(seed)
+    inputs = batch(90, 2, 5, 25, dtype=np.float64, seed=seed)
+    favourites = rng.integers(0, 5, (90, 2)).repeat(rng.choice([1, 4, 30]), 0)[:90]
+    inputs["logits"] += np.eye(5)[favourites] * rng.choice([5, 15, 30, 45, 70])
+    agrees(inputs)
+
+
 def test_paths_beyond_the_range_of_float64_are_not_lost():
     """Each probability is ordinary, but the label's best path starts with 60 unlikely frames."""
     logits = np.zeros((240, 4), np.float32)
@@ -194,6 +204,12 @@ def test_static_sizes_and_int32_labels(classes):
     (gradient,) = onnx_ops.autodiff.gradients(loss, tensors[:1])
     model = graph.build(tensors, {"loss": loss, "warpctcgrad": gradient})
     assert_all_close(run_model(model, inputs), ops.warpctc.reference(inputs))
+
+
+def test_warpctc_grad_serves_the_ragged_layout_too():
+    inputs = ops.warpctc_ragged_grad.sample()
+    found = run_model(onnx_ops.export_op("warpctc_grad", inputs), inputs)
+    assert_all_close(found, ops.warpctc_ragged_grad.reference(inputs))
 
 
 def test_agrees_with_pytorch():
