@@ -19,7 +19,7 @@ from onnx_ops.graph.facts import DType
 from onnx_ops.ops.warpctc_recursion import LOG_ZERO, Chain, across, log_sum, previous_rows
 
 # Frames between two rescalings. They are unrolled into one Scan step.
-BLOCK = 8
+BLOCK = 15
 # Added to each rescaled blank state, so that underflow can only overstate the total.
 _FLOOR = 1e-290
 # A column's largest weight after rescaling. The range above it is for the next block's growth.

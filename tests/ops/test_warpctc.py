@@ -60,7 +60,7 @@ def test_the_reference_sums_every_alignment():
 @pytest.mark.parametrize("spread", [1, 6, 12, 40, 300])
 def test_uneven_batches_from_flat_to_confidently_wrong(dtype, classes, spread):
     tolerance = {np.float32: 1e-5 * max(1, spread / 10), np.float64: 1e-9}[dtype]
-    for seed, steps in enumerate([1, 15, 16, 17, 33, 120]):
+    for seed, steps in enumerate([1, 15, 29, 30, 31, 120]):
         agrees(batch(steps, 5, classes, 1 + steps // 4, spread, dtype, seed), tolerance)
 
 
@@ -85,10 +85,10 @@ def test_paths_beyond_the_range_of_float64_are_not_lost():
 @pytest.mark.parametrize(
     ("blocks", "weight", "by_column", "by_state"),
     [
-        (8, 1.0, True, True),
-        (500, 1.0, True, True),
-        (8, 1e-11, False, True),
-        (8, 1e-60, False, False),
+        (4, 1.0, True, True),
+        (250, 1.0, True, True),
+        (4, 1e-11, False, True),
+        (4, 1e-60, False, False),
     ],
 )
 def test_the_linear_domain_knows_when_it_is_exact(blocks, weight, by_column, by_state):
