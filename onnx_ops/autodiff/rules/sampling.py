@@ -75,8 +75,8 @@ def _regular_positions(node: Node, axis: int, window: list[Size], grid: list[Siz
     """Where a plain convolution would read along `axis`, to broadcast to `[*window, *grid]`."""
     rank = len(window)
     stride, dilation = ((node.attr(name) or [1] * rank)[axis] for name in ("strides", "dilations"))
-    taps = (arange(window[axis]) * dilation).unsqueeze(*range(1, 2 * rank - axis))
-    corners = (arange(grid[axis]) * stride).unsqueeze(*range(1, rank - axis))
+    taps: Tensor = (arange(window[axis]) * dilation).unsqueeze(*range(1, 2 * rank - axis))
+    corners: Tensor = (arange(grid[axis]) * stride).unsqueeze(*range(1, rank - axis))
     margin: int = (node.attr("pads") or [0] * rank)[axis]
     return taps + corners - margin
 
