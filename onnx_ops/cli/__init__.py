@@ -52,6 +52,15 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
     complain(f"warning: {message}")
 
 
+def _message(error: Exception) -> str:
+    if isinstance(error, MemoryError):
+        return "there is not enough memory"
+    if isinstance(error, OnnxOpsError | OSError):
+        return str(error)
+    # A plugin's exception, or a fault of ours.
+    return f"unexpected {type(error).__name__}: {error}. ONNX_OPS_TRACEBACK=1 shows where"
+
+
 def main(arguments: list[str] | None = None) -> None:
     """Run one command, and exit with its status."""
     logging.getLogger("onnx_ir").setLevel(logging.ERROR)  # we report the same faults ourselves
@@ -59,8 +68,8 @@ def main(arguments: list[str] | None = None) -> None:
         warnings.showwarning = _show_warning
         try:
             typer.main.get_command(app).main(arguments, prog_name="onnx-ops")
-        except (OnnxOpsError, OSError, MemoryError) as error:
+        except Exception as error:
             if os.environ.get("ONNX_OPS_TRACEBACK"):
                 raise
-            complain(f"error: {str(error) or 'there is not enough memory'}")
+            complain(f"error: {_message(error)}")
             sys.exit(UNUSABLE)

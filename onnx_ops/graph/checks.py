@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx.defs import OpSchema
@@ -24,6 +25,9 @@ _RUNTIME_ONLY = frozenset(
         "MemcpyFromHost MemcpyToHost ParametricSoftplus Scale ScaledTanh "
         "SimplifiedLayerNormalization ThresholdedRelu"
     ).split()
+)
+_POSITIVE = frozenset(
+    "blocksize dilations group hidden_size kernel_shape num_groups num_scan_inputs strides".split()
 )
 
 
@@ -75,6 +79,9 @@ def check_and_sort(model: ir.Model) -> None:
     if not all(0 < version < 2**31 for version in versions.values()):
         raise InputError(f"its opset versions make no sense: {versions}")
     for node in every_node(model):
+        for name, attr in node.attributes.items():
+            if attr.ref_attr_name is None and attr.value is None:
+                raise InputError(f"the attribute {name!r} has no value", node=label(node))
         if not node.domain and node.op_identifier() not in model.functions:
             _check_standard_node(node, versions)
     _check_graph(model.graph, set())
@@ -157,6 +164,10 @@ def _check_standard_node(node: ir.Node, versions: Mapping[str, int]) -> None:
             raise refusal(
                 f"the attribute {name!r} must be {kinds[name].name}, not {attr.type.name}"
             )
+    for name in _POSITIVE.intersection(node.attributes):
+        value = node.attributes[name].value
+        if value is not None and np.any(np.less(value, 1)):
+            raise refusal(f"the attribute {name!r} must be positive, not {value}")
     if missing := [name for name in required if name not in node.attributes]:
         raise refusal(f"the attribute {missing[0]!r} is missing")
     inputs = node.inputs

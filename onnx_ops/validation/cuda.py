@@ -33,9 +33,11 @@ def kernel_table() -> dict[str, Any]:
 
 def cpu_only_nodes(model: ir.Model) -> list[tuple[ir.Node, bool]]:
     """The nodes without a CUDA kernel, each with whether it touches floating-point data."""
-    flat = passes.InlinePass()(model.clone()).model
+    copy, versions = model.clone(), opsets(model)
+    for owner in (copy.graph, *(function.graph for function in copy.functions.values())):
+        owner.opset_imports.update(versions)
+    flat = passes.InlinePass()(copy).model
     typed = passes.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(flat)
-    versions = opsets(model)
     return [
         (node, any(x.dtype is not None and x.dtype.is_floating_point() for x in _operands(node)))
         for node in every_node(typed.model)

@@ -24,6 +24,10 @@ FLOAT32 = Precision(2**-23, 1e-4, 1e-3)
 FLOAT16 = Precision(2**-10, 5e-3, 3e-2)
 
 
+# Masks use -inf and the lowest finite number alike.
+_AS_GOOD_AS_INFINITE = 1e30
+
+
 def arrays_in(value: Any) -> list[Any]:
     """The arrays of a tensor, a sequence, a map or an absent optional."""
     if isinstance(value, dict):
@@ -43,10 +47,14 @@ def precision_of(value: Any, at_best: Precision = FLOAT64) -> Precision:
     return max([at_best, *found], key=lambda precision: precision.epsilon)
 
 
+def _limit(array: Any) -> Any:
+    return min(_AS_GOOD_AS_INFINITE, float(np.finfo(array.dtype).max))
+
+
 def magnitude(value: Any) -> float:
-    """The largest finite absolute value among the floats."""
+    """The largest absolute value among the floats, apart from NaN and those of masks."""
     sizes = (np.abs(array) for array in floats_in(value))
-    return max((float(x.max(initial=0, where=np.isfinite(x))) for x in sizes), default=0.0)
+    return max((float(x.max(initial=0, where=x < _limit(x))) for x in sizes), default=0.0)
 
 
 def distance(first: Any, second: Any) -> float:
@@ -62,11 +70,10 @@ def _distance(a: Any, b: Any) -> float:
         return 0.0 if np.array_equal(a.astype(str), b.astype(str)) else np.inf
     with np.errstate(all="ignore"):
         gaps = np.abs(np.subtract(a, b, dtype=np.float64, casting="unsafe"))
-        if np.isfinite(worst := gaps.max(initial=0)):
+        if (worst := gaps.max(initial=0)) < 1e20 or a.dtype.kind != "f":
             return float(worst)
-        # What overflows in the narrower type is infinite in both.
-        b = b.astype(a.dtype)
-        same = (a == b) | (np.isnan(a) & np.isnan(b))
+        limit = np.float64(_limit(a))
+        same = (a.clip(-limit, limit) == b.clip(-limit, limit)) | (np.isnan(a) & np.isnan(b))
         return float(np.nan_to_num(np.where(same, 0, gaps), nan=np.inf, posinf=np.inf).max())
 
 

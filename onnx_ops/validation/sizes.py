@@ -8,7 +8,7 @@ import numpy as np
 from onnx_ops.errors import InputError, suggest
 from onnx_ops.ops.export import sample_inputs
 from onnx_ops.validation.generate import Generator, Sizes, axis_names
-from onnx_ops.validation.report import Check, listing
+from onnx_ops.validation.report import Check, Status, listing
 from onnx_ops.validation.sandbox import Crash, RunError
 from onnx_ops.validation.subject import Arrays, Case
 
@@ -46,7 +46,10 @@ class Search:
             larger = {axis: size + 1 for axis, size in sizes.items()} | dict(self.fixed)
             return [sampled, *filter(None, [self._sampled(1, larger)])], []
         first = self._first(self.fixed, {})
-        free = [axis for axis in self.generator.axes if axis not in self.fixed]
+        kinds = self.generator.axes
+        # Axes that count the batch go by many names, and fixing one fixes all.
+        tied = ("batch", "bounds") if "batch" in map(kinds.get, self.fixed) else ()
+        free = [axis for axis, kind in kinds.items() if axis not in self.fixed and kind not in tied]
         if not free:
             return [first], []
         second, stuck = self._second(first, free)
@@ -167,8 +170,10 @@ class Search:
                     sizes, best = moved, result
                     break
                 errors |= dict.fromkeys(group, result.cause)
+        # It may have to equal an axis that the user fixed.
+        status: Status = "warning" if self.fixed else "failed"
         return best, [
-            Check("sizes", "failed", f"{a!r} is dynamic, but runs only at {start[a]}: {errors[a]}")
+            Check("sizes", status, f"{a!r} is dynamic, but runs only at {start[a]}: {errors[a]}")
             if a in errors
             else Check("sizes", "skipped", f"another size of {a!r} would be too large")
             for a in free

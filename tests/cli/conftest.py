@@ -16,13 +16,15 @@ class Outcome:
 
 @pytest.fixture
 def cli(capfd, tmp_path, monkeypatch):
-    """Run a command in an empty folder that holds `model.onnx`. A traceback fails the test."""
+    """Run a command in an empty folder that holds `model.onnx`. A stray exception fails."""
     monkeypatch.chdir(tmp_path)
     onnx_ops.save(network(), "model.onnx")
 
     def run(*arguments):
         with pytest.raises(SystemExit) as ending:
             main(list(map(str, arguments)))
-        return Outcome(ending.value.code, *capfd.readouterr())
+        outcome = Outcome(ending.value.code, *capfd.readouterr())
+        assert "error: unexpected" not in outcome.err
+        return outcome
 
     return run

@@ -75,6 +75,7 @@ BAD = {
     "Did you mean 'Relu'": body("y = Rellu(x)"),
     "Did you mean 'alpha'": body("y = Elu<alfa=1.0>(x)"),
     "must be FLOAT, not STRING": body('y = Elu<alpha="big">(x)'),
+    "'blocksize' must be positive": body("y = DepthToSpace<blocksize=0>(x)"),
     "'to' is missing": body("y = Cast(x)"),
     "Did you mean 'hidden'": body("hidden = Neg(x) y = Neg(hiden)"),
     "nothing makes the output 'y'": body("z = Neg(x)"),

@@ -54,6 +54,7 @@ BROKEN = [
     ("Conv", "", [(2, 3, 6, 6), (4, 3, 3, 3), (4,)], scaled(1, np.float32([1, 1, 0])), 1),
     ("MaxPool", "<kernel_shape=[2,2]>", [(1, 2, 4, 4)], scaled(0, 0.99), 0),
     ("AveragePool", "<kernel_shape=[2,2]>", [(1, 2, 4, 4)], scaled(0, 4), 0),
+    ("GridSample", "", [(1, 2, 4, 4), (1, 3, 3, 2)], scaled(1, 1.05), 1),
     ("PRelu", "", [(3, 4), (4,)], scaled(1, 0), 1),
     ("InstanceNormalization", "", [(2, 3, 5), (3,), (3,)], scaled(1, 1.01), 1),
 ]
@@ -160,7 +161,9 @@ def test_a_gradient_that_cannot_be_built_fails():
     "name",
     "crnn deepspeech2 conformer unet ppocrv4_det minilm resnet50 wav2vec2 whisper_encoder".split(),
 )
-def test_no_false_alarm_on_a_real_model(corpus_model, name):
+def test_no_false_alarm_on_a_real_model(corpus_model, request, name):
+    if name == "ppocrv4_det" and not request.config.getoption("--full-corpus"):
+        pytest.skip("slow: run `make test-corpus`")
     assert_clean(onnx_ops.validate(corpus_model(name), gradients=True, timeout=600))
 
 

@@ -44,6 +44,8 @@ NODES = [
     ("Resize", IMAGE, [NONE, floats(1, 1, 0.7, 2.5)], 18),
     ('Resize<mode="linear", coordinate_transformation_mode="align_corners">', IMAGE, [NONE, floats(1, 1, 2, 3)], 18),
     ('Resize<mode="cubic", exclude_outside=1>', IMAGE, [NONE, floats(1, 1, 1.5, 0.5)], 18),
+    ('GridSample<mode="cubic", padding_mode="reflection">', (2, 3, 3, 2), [(2, 4, 4, 2)], 20),
+    ('GridSample<padding_mode="border", align_corners=1>', IMAGE, [(2, 4, 4, 2)], 16),
     ('Upsample<mode="linear">', IMAGE, [floats(1, 1, 2, 2)], 9),
     ('ScatterElements<axis=1, reduction="add">', (2, 3), [np.array([[0, 0], [2, -1]]), (2, 2)], 18),
     ("GatherND<batch_dims=1>", (2, 3, 2), [np.array([[1], [2]])], 18),

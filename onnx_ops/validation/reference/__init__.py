@@ -1,6 +1,14 @@
 """Models evaluated in float64 NumPy, from the file alone: the oracle for outputs and gradients."""
 
-from onnx_ops.validation.reference import control, dense, fused, indexing, recurrent, windows
+from onnx_ops.validation.reference import (
+    control,
+    dense,
+    fused,
+    indexing,
+    recurrent,
+    sampling,
+    windows,
+)
 from onnx_ops.validation.reference.evaluator import Evaluator
 from onnx_ops.validation.reference.steps import NoReference
 
@@ -12,5 +20,6 @@ __all__ = [
     "fused",
     "indexing",
     "recurrent",
+    "sampling",
     "windows",
 ]

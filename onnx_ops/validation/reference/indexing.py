@@ -50,17 +50,17 @@ def pad(call: Call, x: Any, pads: Any = None, fill: Any = None, axes: Any = None
     widths = np.zeros((x.ndim, 2), np.int64)
     given = np.reshape(call.attrs["pads"] if pads is None else pads, (2, -1)).T
     widths[slice(None) if axes is None else axes] = given
-    cuts = zip(np.maximum(-widths, 0), x.shape, strict=True)
-    kept = x[tuple(slice(start, size - end) for (start, end), size in cuts)]
+    added = np.maximum(widths, 0)
+    kept = tuple(slice(start, -end or None) for start, end in added - widths)
     if call.attrs["mode"] != "constant":
-        return np.pad(kept, np.maximum(widths, 0), call.attrs["mode"])
+        return np.pad(x[kept], added, call.attrs["mode"])
     value = call.attrs.get("value", 0) if fill is None else fill.item()
-    return np.pad(kept, np.maximum(widths, 0), constant_values=value) if x.ndim else x
+    return np.pad(x, added, constant_values=value)[kept] if x.ndim else x
 
 
 @kernel("Resize", "Upsample")
 def resize(call: Call, x: Any, *rest: Any) -> Any:
-    """One axis at a time. Coordinates are float32, so that ties round as in onnxruntime."""
+    """One axis at a time. Nearest coordinates are float32, so ties round as in onnxruntime."""
     given = [None if t is None or not t.size else t for t in (*rest, None, None, None)]
     roi, scales, sizes = given[:3]
     if call.opset < 11:
@@ -68,8 +68,7 @@ def resize(call: Call, x: Any, *rest: Any) -> Any:
     axes = [axis % x.ndim for axis in call.attrs.get("axes") or range(x.ndim)]
     old = np.array([x.shape[axis] for axis in axes], np.float32)
     if sizes is None:
-        scales = np.asarray(scales, np.float32)
-        sizes = (old * scales).astype(np.int64)
+        sizes = (old * np.asarray(scales, np.float32)).astype(np.int64)
     else:
         scales = sizes.astype(np.float32) / old
         if (policy := call.attrs.get("keep_aspect_ratio_policy", "stretch")) != "stretch":
@@ -77,7 +76,9 @@ def resize(call: Call, x: Any, *rest: Any) -> Any:
             sizes = np.floor(old * scales + 0.5).astype(np.int64)
     crops = np.reshape([0] * len(axes) + [1] * len(axes) if roi is None else roi, (2, -1)).T
     y, outside = x, np.zeros([1] * x.ndim, bool)
-    for axis, size, scale, crop in zip(axes, sizes, scales, crops.astype(np.float32), strict=True):
+    dtype = np.float32 if call.attrs["mode"] == "nearest" else np.float64
+    scales, crops = np.asarray(scales, dtype), crops.astype(dtype)
+    for axis, size, scale, crop in zip(axes, sizes, scales, crops, strict=True):
         length = x.shape[axis]
         if size == length and scale == 1 and crop.tolist() == [0, 1]:
             continue
@@ -96,7 +97,7 @@ def resize(call: Call, x: Any, *rest: Any) -> Any:
 
 def _coordinates(call: Call, length: int, size: int, scale: Any, crop: Any) -> Any:
     """Where each output element lies on the input's axis."""
-    index = np.arange(size, dtype=np.float32)
+    index = np.arange(size, dtype=scale.dtype)
     centred = (index + 0.5) / scale - 0.5
     match call.attrs.get("coordinate_transformation_mode", "asymmetric"):
         case "asymmetric":
@@ -127,6 +128,12 @@ def _nearest(call: Call, at: Any, scale: float) -> Any:
     return np.ceil(at - 0.5)
 
 
+def cubic_weights(d: Any, a: float) -> Any:
+    """The cubic convolution kernel at the distances `d`."""
+    near, far = ((a + 2) * d - a - 3) * d * d + 1, (((d - 5) * d + 8) * d - 4) * a
+    return np.where(d <= 1, near, np.where(d < 2, far, 0))
+
+
 def _filter(call: Call, at: Any, length: int, scale: float) -> tuple[Any, Any]:
     """Input indices and their weights, both [tap, output element]."""
     cubic = call.attrs["mode"] == "cubic"
@@ -134,11 +141,7 @@ def _filter(call: Call, at: Any, length: int, scale: float) -> tuple[Any, Any]:
     reach = int(np.ceil((1 + cubic) / squeeze))
     taps = np.floor(at).astype(np.int64) + np.arange(1 - reach, reach + 1)[:, None]
     d = np.abs(taps - at) * squeeze
-    weights = np.maximum(1 - d, 0)
-    if cubic:
-        a = call.attrs["cubic_coeff_a"]
-        near, far = ((a + 2) * d - a - 3) * d * d + 1, (((d - 5) * d + 8) * d - 4) * a
-        weights = np.where(d <= 1, near, np.where(d < 2, far, 0))
+    weights = cubic_weights(d, call.attrs["cubic_coeff_a"]) if cubic else np.maximum(1 - d, 0)
     if call.attrs.get("exclude_outside"):
         weights = weights * ((taps >= 0) & (taps < length))
     return taps.clip(0, length - 1), weights / weights.sum(0)

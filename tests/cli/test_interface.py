@@ -1,0 +1,74 @@
+"""Public names and flags. Add to these lists freely; whatever is taken out breaks users."""
+
+import inspect
+
+import pytest
+import typer
+
+import onnx_ops
+from onnx_ops.cli import app
+
+NAMES = {
+    onnx_ops: "GradientError GraphError InputError Loss OnnxOpsError Optimizer ProviderError "
+    "Schedule Trainer append_decoder export_op gradient operator parameters save session "
+    "to_float32 train_step validate vjp",
+    onnx_ops.graph: "ModelLike Node Size Tensor arange as_tensor atomic_write build call cond "
+    "constant fails_if full guarded include input load loop op reshape_like save scan vector "
+    "weight while_loop zeros_like",
+    onnx_ops.autodiff: "backward gradients lowering vjp wanted",
+}
+TRAINING = "model loss optimizer lr clip_norm wrt of schedule update_batch_norm"
+PARAMETERS = {
+    "Loss": "name layout blank logits_lengths class_axis ignore_index label_smoothing",
+    "Optimizer": "name weight_decay momentum betas eps",
+    "Schedule": "warmup_steps total_steps final_factor",
+    "Trainer": f"{TRAINING} accumulate provider threads",
+    "append_decoder": "model of beam_width blank layout logits_lengths class_axis",
+    "export_op": "name inputs grad impl attrs",
+    "gradient": "model of wrt loss",
+    "operator": "function inputs outputs name autodiff",
+    "parameters": "model",
+    "save": "model path external_data",
+    "session": "model provider threads",
+    "to_float32": "model",
+    "train_step": f"{TRAINING} part",
+    "validate": "model inputs gradients provider dims cuda_kernels timeout",
+    "vjp": "op_types domain broadcasts all_outputs like_input",
+}
+WRITE = "-o --output --provider"
+LOSS = (
+    f"{WRITE} --plugin --of --wrt --loss --layout --blank --logits-lengths --class-axis "
+    "--ignore-index --label-smoothing"
+)
+UPDATE = "--optimizer --lr --weight-decay --momentum --clip-norm --warmup-steps --update-batch-norm"
+FLAGS = {
+    "list": "--plugin",
+    "export": f"{WRITE} --plugin --attr --dtype --without --rank --grad --impl",
+    "params": "--plugin",
+    "grad": LOSS,
+    "validate": "--inputs --gradients --provider --dim --cuda-kernels --timeout --strict --json "
+    "--plugin",
+    "train-step": f"{LOSS} {UPDATE} --total-steps --update-output --initial-state",
+    "train": f"{LOSS} {UPDATE} --data --eval-data --holdout --batch-size --epochs --steps "
+    "--accumulate --seed --cosine --checkpoint --checkpoint-every --resume --plot --threads",
+    "to-float32": WRITE,
+}
+
+
+@pytest.mark.parametrize("module", NAMES, ids=lambda module: module.__name__)
+def test_names(module):
+    assert sorted(module.__all__) == sorted(NAMES[module].split())
+    assert all(hasattr(module, name) for name in module.__all__)
+
+
+@pytest.mark.parametrize("name", PARAMETERS)
+def test_parameters(name):
+    assert list(inspect.signature(getattr(onnx_ops, name)).parameters) == PARAMETERS[name].split()
+
+
+def test_flags():
+    found = {
+        name: {flag for option in command.params for flag in option.opts if flag.startswith("-")}
+        for name, command in typer.main.get_command(app).commands.items()
+    }
+    assert found == {name: set(flags.split()) for name, flags in FLAGS.items()}
