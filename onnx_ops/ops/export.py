@@ -37,7 +37,8 @@ def export_op(
     `inputs` are examples: they give each input's type and rank, and say which optional inputs
     exist. Without them the type is float32 and every input exists. `grad` adds the input
     `<first output>_grad` and an output `<name>_grad` for each value input. `impl="python"` calls
-    the NumPy reference, and so needs `onnx_ops.session`.
+    the NumPy reference, and so needs `onnx_ops.session`. Given `logits_offsets`, "warpctc_grad"
+    means "warpctc_ragged_grad".
     """
     if inputs is not None and not isinstance(inputs, Mapping):
         raise InputError("`inputs` must map input names to example arrays", node=name)

@@ -73,7 +73,6 @@ def warpctc_grad(
     """`warpctcgrad` times each sequence's `loss_grad`, over its frame count if `norm_by_times`.
 
     Only the shape of `logits` is used. Without `logits_lengths`, every sequence has T frames.
-    Given `logits_offsets`, `export_op` writes `warpctc_ragged_grad`.
 
     Differences from Paddle: with `norm_by_times`, a sequence without frames gets 0, not NaN.
     """
