@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint corpus test-corpus test-cuda bench
+.PHONY: demo test lint corpus web test-corpus test-cuda bench
 
 # Each group of optional dependencies is installed on first use, and again if pyproject.toml changes.
 .PRECIOUS: $(VENV)/.has-%
@@ -28,6 +28,10 @@ lint: $(VENV)/.has-test $(VENV)/.has-lint
 # The six small real models. From then on, `make test` includes them.
 corpus: $(VENV)/.has-peers
 	$(BIN)/python -m tests.corpus.build
+
+# From then on, `make test` also trains under onnxruntime-web. Needs Node.js.
+web:
+	npm install --ignore-scripts --no-package-lock --prefix examples/web
 
 test-corpus: $(VENV)/.has-test $(VENV)/.has-corpus
 	$(BIN)/python -m tests.corpus.build all

@@ -21,7 +21,7 @@ from onnx_ops.graph.nodes import Node, current_scope, next_serial
 from onnx_ops.graph.schemas import BASE_OPSET, python_value
 from onnx_ops.graph.upgrade import OLDEST_OPSET, upgrade
 
-# Calls of these functions stay one node, because they have a gradient rule. Others are inlined.
+# Calls of these functions and of our own stay one node, for their rule's sake. Others are inlined.
 KEPT_FUNCTIONS: set[tuple[str, str]] = set()
 # What the outputs of a foreign node are, where the file does not say.
 FOREIGN_OUTPUTS: dict[tuple[str, str], Callable[[Node, Sequence[Facts]], Sequence[Facts]]] = {}
@@ -255,7 +255,7 @@ class _Importer:
         }
         if (function := self.result.source.functions.get(source.op_identifier())) is not None:
             body = partial(self.inline, function, attrs, frame.opsets)
-            if key in KEPT_FUNCTIONS:
+            if key in KEPT_FUNCTIONS or domain == "onnx_ops":
                 return control.call(body, inputs, name=source.op_type, domain=domain, attrs=values)
             return body(*inputs)
         opset = frame.opsets.get(domain, 1 if domain else BASE_OPSET)

@@ -3,6 +3,7 @@
 from onnx_ops.autodiff.registry import lowering, vjp
 from onnx_ops.autodiff.rules._routing import same_operator
 from onnx_ops.autodiff.windows import Window, convolve, crop, pad, spread
+from onnx_ops.errors import GradientError
 from onnx_ops.graph import Node, Tensor, full, op, reshape_like
 from onnx_ops.graph.builder import all_outputs
 from onnx_ops.graph.idioms import as_float, count_of
@@ -22,7 +23,7 @@ def max_pool(node: Node, g: Tensor) -> Tensor:
 
 @vjp("AveragePool")
 def average_pool(node: Node, g: Tensor) -> Tensor:
-    x, window = node.input, Window.of(node)
+    x, window = node.input, _window(node)
     if window.pads == [0] * 2 * window.rank and not node.attr("ceil_mode"):
         return _to_members(g / as_float(count_of(window.kernel), g), x, window)
     # Averaging ones shows which divisor onnxruntime uses at each border.
@@ -32,6 +33,16 @@ def average_pool(node: Node, g: Tensor) -> Tensor:
     sums = convolve(ones, full([1, 1, *window.kernel], 1, x.dtype), generous)
     members = op.Max(crop(sums, [0] * window.rank, g.sizes()[2:]), 1)
     return _to_members(g * (same_operator(node, ones) / members), x, window)
+
+
+def _window(node: Node) -> Window:
+    window = Window.of(node)
+    if node.attr("auto_pad").startswith("SAME") and max(window.dilations) > 1:
+        raise GradientError(
+            "with dilations, onnxruntime and ONNX disagree on what SAME padding is",
+            remedy="Give explicit `pads`",
+        )
+    return window
 
 
 def _to_members(g: Tensor, x: Tensor, window: Window) -> Tensor:
@@ -52,7 +63,7 @@ def _to_members(g: Tensor, x: Tensor, window: Window) -> Tensor:
 @vjp("LpPool")
 def lp_pool(node: Node, g: Tensor) -> Tensor:
     x, p = node.input, int(node.attr("p"))
-    shares = _to_members(_over_norm(g, node.output, p), x, Window.of(node))
+    shares = _to_members(_over_norm(g, node.output, p), x, _window(node))
     return shares * op.Sign(x) * abs(x) ** (p - 1)
 
 
