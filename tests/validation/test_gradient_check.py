@@ -54,7 +54,6 @@ BROKEN = [
     ("Conv", "", [(2, 3, 6, 6), (4, 3, 3, 3), (4,)], scaled(1, np.float32([1, 1, 0])), 1),
     ("MaxPool", "<kernel_shape=[2,2]>", [(1, 2, 4, 4)], scaled(0, 0.99), 0),
     ("AveragePool", "<kernel_shape=[2,2]>", [(1, 2, 4, 4)], scaled(0, 4), 0),
-    ("GridSample", "", [(1, 2, 4, 4), (1, 3, 3, 2)], scaled(1, 1.05), 1),
     ("PRelu", "", [(3, 4), (4,)], scaled(1, 0), 1),
     ("InstanceNormalization", "", [(2, 3, 5), (3,), (3,)], scaled(1, 1.01), 1),
 ]
@@ -92,6 +91,14 @@ def test_a_tensor_of_little_effect_counts_as_much_as_any():
     assert_clean(onnx_ops.validate(model))
     scale_output(model.graph, "v_grad", 1.05)
     assert {check.tensor for check in onnx_ops.validate(model).failures} == {"v"}
+
+
+def test_the_gradient_of_a_sampling_grid():
+    model = parse("g (float[1, 2, 4, 4] x) => (float[] y) { y = GridSample(x, w) }", w=(1, 3, 3, 2))
+    gradient = onnx_ops.gradient(model, wrt=["w"])
+    assert found(onnx_ops.validate(gradient), "gradients", "passed")
+    scale_output(gradient.graph, "w_grad", 1.05)
+    assert [check.tensor for check in onnx_ops.validate(gradient).failures] == ["w"]
 
 
 def test_a_gradient_that_cancels_is_no_fault():

@@ -1,7 +1,6 @@
 """Interpolation at computed positions, for which onnx.reference uses float32."""
 
 import itertools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -37,10 +36,11 @@ def _sampled(x: Any, positions: Sequence[Any], mode: str, padding: str, edge: fl
     """`x[N, C, ...]` at one array `[N, ...]` of positions for each spatial axis."""
     pairs = zip(positions, x.shape[2:], strict=True)
     per_axis = [_taps(at, size, mode, padding, edge) for at, size in pairs]
-    batch, total = np.arange(len(x)).reshape(-1, *[1] * (positions[0].ndim - 1)), 0
+    batch = np.arange(len(x)).reshape(-1, *[1] * (positions[0].ndim - 1))
+    total: Any = 0
     for corner in itertools.product(*per_axis):
         indices, weights = zip(*corner, strict=True)
-        total += np.moveaxis(x, 1, -1)[(batch, *indices)] * math.prod(weights)[..., None]
+        total += np.moveaxis(x, 1, -1)[(batch, *indices)] * np.prod(weights, 0)[..., None]
     return np.moveaxis(total, -1, 1)
 
 
