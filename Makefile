@@ -35,7 +35,7 @@ web:
 
 test-corpus: $(VENV)/.has-test $(VENV)/.has-corpus
 	$(BIN)/python -m tests.corpus.build all
-	$(BIN)/python -m pytest -q -s --full-corpus tests/corpus
+	$(BIN)/python -m pytest -q -s --full-corpus tests/corpus tests/validation
 
 # Needs onnxruntime-gpu in place of onnxruntime: see docs/cuda.md.
 test-cuda: $(VENV)/.has-test

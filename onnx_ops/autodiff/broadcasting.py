@@ -1,5 +1,6 @@
 """Undo broadcasts: statically where the shapes prove it, else at run time."""
 
+from onnx_ops.autodiff.products import sum_leading
 from onnx_ops.graph.builder import Tensor, op, vector
 from onnx_ops.graph.idioms import arange, assume_shape, full, reshape_like
 
@@ -11,15 +12,18 @@ def unbroadcast(g: Tensor, like: Tensor) -> Tensor:
     if g.facts.shape is None or like.facts.shape is None:
         return _without_ranks(g, like)
     extra = g.rank - like.rank
-    certain, possible = list(range(extra)), []
-    for axis, size in enumerate(like.shape):
-        if size != g.shape[extra + axis]:
-            if size == 1:
-                certain.append(extra + axis)
-            elif not isinstance(size, int):
-                possible.append(axis)
-    if certain:
-        g = g.sum(certain, keepdims=True).squeeze(*range(extra))
+    ones = [axis for axis, size in enumerate(like.shape) if size == 1]
+    possible = [
+        axis
+        for axis, size in enumerate(like.shape)
+        if not isinstance(size, int) and size != g.shape[extra + axis]
+    ]
+    if any(g.shape[extra + axis] != 1 for axis in ones):
+        # Axes that are 1 already are summed too: onnxruntime is slow if the last axis is left at 1.
+        summed = [*range(extra), *(extra + axis for axis in ones)]
+        g = g.sum(summed, keepdims=True).squeeze(*range(extra))
+    else:
+        g = sum_leading(g, extra)
     if possible:
         same = op.Equal(vector(*map(like.size, possible)), vector(*map(g.size, possible)))
         g = op.ReduceSum(g, op.Compress(vector(*possible), ~same), noop_with_empty_axes=1)

@@ -8,6 +8,7 @@ Other activations, clipping and peepholes are differentiated like any other scan
 from dataclasses import dataclass
 
 from onnx_ops.autodiff.cell_activations import Activation
+from onnx_ops.autodiff.products import rows, sum_leading, summed_outer
 from onnx_ops.autodiff.registry import Cotangents, shortcut
 from onnx_ops.autodiff.values import or_zeros
 from onnx_ops.graph import Node, Tensor, op, scan, zeros_like
@@ -30,7 +31,7 @@ class Layer:
 
     def project(self, w: Tensor, bias: Tensor) -> Tensor:
         """The input's share of some gates, for all steps at once."""
-        product = op.Gemm(_rows(self.x), w, bias, transB=1)
+        product = op.Gemm(rows(self.x), w, bias, transB=1)
         return product.reshape(self.x.size(0), self.x.size(1), w.size(0))
 
     @property
@@ -49,20 +50,12 @@ class Layer:
         )
 
 
-def _rows(steps: Tensor) -> Tensor:
-    return op.Flatten(steps, axis=2)
-
-
 def _parts(x: Tensor, count: int, axis: int = 0) -> list[Tensor]:
     return op.Split.all(x, num_outputs=count, axis=axis)
 
 
 def _before(first: Tensor, steps: Tensor) -> Tensor:
     return assume_shape(op.Concat(first[None], steps[:-1], axis=0), steps.shape)
-
-
-def _outer(g: Tensor, steps: Tensor) -> Tensor:
-    return op.Gemm(_rows(g), _rows(steps), transA=1)
 
 
 def rnn(layer: Layer) -> list[Tensor]:
@@ -115,11 +108,15 @@ def gru(layer: Layer) -> list[Tensor]:
             of_gates = op.Concat(total * to_keep, of_reset, axis=1)
             return [op.Gemm(of_gates, r_gates, earlier), of_gates, of_new, of_recalled]
 
-        rows = [of_h, keep, reset, to_keep, to_reset, to_new]
+        factors = [of_h, keep, reset, to_keep, to_reset, to_new]
         of_h0, of_gates, of_new, of_recalled = scan(
-            step_back, [zeros_like(layer.h0)], rows, reverse=True
+            step_back, [zeros_like(layer.h0)], factors, reverse=True
         )
-        of_weights = _outer(of_gates, previous), _outer(of_recalled, read), of_recalled.sum([0, 1])
+        of_weights = (
+            summed_outer(of_gates, previous),
+            summed_outer(of_recalled, read),
+            sum_leading(of_recalled, 2),
+        )
         return [of_h0, of_gates, of_new, *of_weights]
 
     if layer.is_usual:
@@ -161,11 +158,11 @@ def lstm(layer: Layer) -> list[Tensor]:
         of_h, of_cells = cotangents[2:4]
         if any(g is not None for g in (*cotangents[:2], *cotangents[4:])):
             return None
-        rows = [or_zeros(of_h, h), keep, show - h * shown]
-        rows += [added * (1 - admit), h * (1 - show), kept * (1 - keep), admit - added * new]
-        rows += [] if of_cells is None else [of_cells]
-        of_h0, of_c0, of_gates = scan(step_back, [zeros_like(layer.h0)] * 2, rows, reverse=True)
-        return [of_h0, of_c0, of_gates, _outer(of_gates, _before(layer.h0, h))]
+        factors = [or_zeros(of_h, h), keep, show - h * shown]
+        factors += [added * (1 - admit), h * (1 - show), kept * (1 - keep), admit - added * new]
+        factors += [] if of_cells is None else [of_cells]
+        of_h0, of_c0, of_gates = scan(step_back, [zeros_like(layer.h0)] * 2, factors, reverse=True)
+        return [of_h0, of_c0, of_gates, summed_outer(of_gates, _before(layer.h0, h))]
 
     if layer.is_usual:
         shortcut(h, [layer.h0, layer.c0, given, layer.r], backward)

@@ -4,14 +4,24 @@ from collections.abc import Sequence
 
 from onnx_ops.autodiff.windows import Window, convolve, spread
 from onnx_ops.graph import Size, Tensor
+from onnx_ops.graph.sizes import product
+
+_LARGE_KERNEL = 2**19
 
 
 def input_gradient(g: Tensor, weight: Tensor, window: Window, sizes: Sequence[Size]) -> Tensor:
-    if max(window.strides) > 1:
+    if max(window.strides) > 1 or _is_slow_to_mirror(weight):
         return spread(g, weight, window, sizes)
     before = [span - 1 - size for span, size in zip(window.spans, window.before, strict=True)]
     after = [span - 1 - size for span, size in zip(window.spans, window.after, strict=True)]
     return convolve(g, _mirrored(weight, window), window.with_padding(before, after))
+
+
+def _is_slow_to_mirror(weight: Tensor) -> bool:
+    """A stored kernel is mirrored once, as the session starts; one that trains, in every step."""
+    size = product(weight.shape)
+    is_large = isinstance(size, int) and size >= _LARGE_KERNEL and product(weight.shape[2:]) != 1
+    return is_large and weight.node is None and weight.data is None
 
 
 def _mirrored(weight: Tensor, window: Window) -> Tensor:

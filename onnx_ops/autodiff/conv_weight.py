@@ -3,6 +3,7 @@
 import itertools
 import math
 
+from onnx_ops.autodiff.products import sum_leading
 from onnx_ops.autodiff.windows import Window, convolve, crop, pad, static
 from onnx_ops.graph import Size, Tensor, arange, op
 from onnx_ops.graph.idioms import count_of
@@ -50,7 +51,7 @@ def _pointwise(x: Tensor, g: Tensor, window: Window, channels: int, filters: int
     # One product for each image needs no transposed copy, but leaves N weights to add up.
     small_weight = channels * filters <= 128 * (channels + filters)
     if small_weight and any(size != 1 for size in g.shape[2:]):
-        total = (_images(g, filters) @ _images(x, channels).swapaxes(1, 2)).sum(0)
+        total = sum_leading(_images(g, filters) @ _images(x, channels).swapaxes(1, 2))
     else:
         total = op.Gemm(_channels_first(g), _channels_first(x), transB=1)
     return total.reshape(filters, channels, *window.kernel)

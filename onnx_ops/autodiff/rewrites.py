@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from onnx_ops.autodiff.broadcasting import unbroadcast
 from onnx_ops.autodiff.patterns import Match, Matcher, Pattern
+from onnx_ops.autodiff.products import transposed_product
 from onnx_ops.autodiff.registry import LOWERINGS, RULES, Cotangents, shortcut
-from onnx_ops.autodiff.rules.matmul import transposed_product
 from onnx_ops.graph import Node, Tensor, op
 from onnx_ops.graph.control import as_list
 from onnx_ops.graph.schemas import first_opset
@@ -130,6 +131,20 @@ def _attention(node: Node, found: Match, matcher: Matcher) -> None:
         return [unbroadcast(spread * weights, weights), unbroadcast(for_values, values)]
 
     shortcut(node.output, [found.tensors["scores"], values], backward)
+
+
+@_rewrites(("Div", ("MatMul", "a", "b"), "factor"), ("Mul", ("MatMul", "a", "b"), "factor"))
+def _scaled_product(node: Node, found: Match, matcher: Matcher) -> None:
+    """Scale the products of the backward pass, which onnxruntime then does for free."""
+    product, factor = found.nodes[1], matcher.number(found.tensors["factor"])
+    if factor and product.output.shape == node.output.shape:
+        scale = 1 / factor if node.op_type == "Div" else factor
+
+        def backward(cotangents: Cotangents) -> list[Tensor]:
+            unscaled: Any = RULES["", "MatMul"].function(product, cotangents[0])
+            return [g * scale for g in unscaled]
+
+        shortcut(node.output, product.operands, backward)
 
 
 def _layer_norm_patterns() -> Iterator[tuple[object, ...]]:

@@ -9,6 +9,7 @@ import numpy as np
 from onnx_ops.autodiff.broadcasting import unbroadcast
 from onnx_ops.autodiff.expansion import expansion
 from onnx_ops.autodiff.registry import QUANTISERS, RULES, ZERO_GRADIENT, Cotangents, Gradients
+from onnx_ops.autodiff.scheduling import fed, hold_back, weight_first
 from onnx_ops.autodiff.values import add, zeros
 from onnx_ops.errors import GradientError, OnnxOpsError
 from onnx_ops.graph.builder import Tensor, op
@@ -32,7 +33,7 @@ def backward(
     Only nodes made after the serial number `since` are walked.
     """
     nodes = ancestors(seeds, lambda node: node.serial > since)
-    active = influenced(nodes, wrt)
+    active, forward = influenced(nodes, wrt), fed(nodes)
     totals = {tensor: g for tensor, g in seeds.items() if tensor in active}
     reached = set(totals)
     blockers: list[OnnxOpsError] = []
@@ -45,7 +46,7 @@ def backward(
                 # Behind a blocker the walk goes on, only to find the other ones.
                 totals |= {x: zeros(x) for x in node.outputs if x in reached and x.is_float}
             with setting(_active, active), setting(name_prefix, f"{node.label}/grad/"):
-                for source, g in _node_gradients(node, [totals.get(x) for x in node.outputs]):
+                for source, g in _timely_gradients(node, totals, forward):
                     totals[source] = add(totals[source], g) if source in totals else g
                     reached.add(source)
         except OnnxOpsError as error:
@@ -114,6 +115,17 @@ def _refuse_low_precision(node: Node, active: set[Tensor]) -> None:
                     f"it computes in {tensor.dtype}, where gradients underflow",
                     remedy="Convert the model first, with `onnx-ops to-float32`",
                 )
+
+
+def _timely_gradients(
+    node: Node, totals: Mapping[Tensor, Tensor], forward: set[Tensor]
+) -> list[tuple[Tensor, Tensor]]:
+    since, cotangents = next_serial(), [totals.get(x) for x in node.outputs]
+    pairs = _node_gradients(node, cotangents)
+    results = [g for _, g in pairs]
+    if (first := next((g for g in cotangents if g is not None), None)) is not None:
+        hold_back(results, since, first, forward)
+    return [(x, g) for (x, _), g in zip(pairs, weight_first(node, results), strict=True)]
 
 
 def _node_gradients(node: Node, cotangents: Cotangents) -> list[tuple[Tensor, Tensor]]:

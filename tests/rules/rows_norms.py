@@ -64,6 +64,7 @@ ROWS = [
     built("relu-pool", lambda x: op.MaxPool(op.Relu(x), kernel_shape=[2, 2]), X),
     built("attention", lambda s, v: op.Softmax(s) @ v, values(2, 1, 3, 4), values(3, 4, 2)),
     built("attention-on-columns", lambda s, v: op.Softmax(s, axis=1) @ v, X, values(4, 3, 2)),
+    built("scaled-product", lambda a, b: (a @ b) / 3 + 0.5 * (a @ b), X, values(3, 2)),
     built("swish", lambda x: op.Sigmoid(x) * x, X),
     built("layer-norm", layer_norm, X, stored(values(3)), stored(values(3, seed=1))),
     built(

@@ -2,17 +2,23 @@
 
 import math
 
+import numpy as np
+
 from onnx_ops.autodiff.registry import Gradients, vjp
 from onnx_ops.autodiff.rules._pointwise import indicator
 from onnx_ops.graph import Node, Tensor, op
 
 # Past this, every smooth activation's slope is 0 or 1, and x cubed is still far from overflow.
 _SATURATED = 1e4
+_STEEPEST = 2.0**127
 
 
 @vjp("Relu")
 def relu(node: Node, g: Tensor) -> Tensor:
     # From the output, so that the input can be freed, or fused away into a Conv.
+    if g.dtype == np.float32:
+        # A ramp this steep is a step, and takes one pass where a comparison and a Cast take two.
+        return g * op.HardSigmoid(node.output, alpha=_STEEPEST, beta=0.0)
     return g * indicator(node.output > 0, g)
 
 
