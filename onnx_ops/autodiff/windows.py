@@ -34,7 +34,7 @@ class Window:
         kernel = node.attr("kernel_shape") or (weight.sizes()[2:] if weight is not None else [])
         rank = len(kernel)
         explicit = node.attr("auto_pad") == "NOTSET" and node.attr("pads")
-        pads: list[Size] = explicit or [0] * 2 * rank
+        pads: list[Size] = list(explicit or [0] * 2 * rank)
         strides, dilations = (node.attr(name) or [1] * rank for name in ("strides", "dilations"))
         return Window(kernel, strides, dilations, pads[:rank], pads[rank:], node.attr("group", 1))
 
