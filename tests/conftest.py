@@ -1,5 +1,6 @@
 import pytest
 
+from onnx_ops import ProviderError, runtime
 from tests import corpus
 
 
@@ -10,7 +11,10 @@ def pytest_addoption(parser):
 
 @pytest.fixture(scope="session")
 def provider(request):
-    return request.config.getoption("--provider")
+    try:
+        return runtime.device(request.config.getoption("--provider"))
+    except ProviderError as error:
+        pytest.skip(str(error))
 
 
 @pytest.fixture(scope="session")

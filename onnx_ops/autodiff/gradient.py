@@ -15,7 +15,7 @@ from onnx_ops.autodiff.walk import backward
 from onnx_ops.errors import GradientError
 from onnx_ops.graph.builder import Tensor, constant, op
 from onnx_ops.graph.idioms import assume_shape, fails_if
-from onnx_ops.graph.schemas import BASE_OPSET
+from onnx_ops.graph.schemas import BASE_OPSET, IR_VERSION
 from onnx_ops.graph.serialize import build_ir
 from onnx_ops.graph.sizes import Symbol
 
@@ -65,6 +65,7 @@ def gradient_model(
     *,
     is_loss: bool = False,
     opset: int = BASE_OPSET,
+    ir_version: int = IR_VERSION,
     metadata: Mapping[str, str] | None = None,
 ) -> ir.Model:
     """The model with the input `<of>_grad`, unless `is_loss`, and the outputs `<name>_grad`.
@@ -95,4 +96,6 @@ def gradient_model(
         results[names[name]] = g
     metadata = {**(metadata or {}), **Manifest(of, cotangent_name, names).as_metadata()}
     weights = [tensor for tensor in wrt.values() if tensor.data is not None]
-    return build_ir(inputs, results, opset=opset, metadata=metadata, keep=weights)
+    return build_ir(
+        inputs, results, opset=opset, metadata=metadata, keep=weights, ir_version=ir_version
+    )

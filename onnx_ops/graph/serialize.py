@@ -39,6 +39,7 @@ def build_ir(
     opset: int = BASE_OPSET,
     metadata: Mapping[str, str] | None = None,
     keep: Sequence[Tensor] = (),
+    ir_version: int = IR_VERSION,
 ) -> ir.Model:
     """As `build`, but weights are read only when saved. Those in `keep` stay even if unused."""
     _check_interface(inputs, outputs)
@@ -59,7 +60,7 @@ def build_ir(
         function.opset_imports.update(shared.opsets)
     return ir.Model(
         graph,
-        ir_version=IR_VERSION,
+        ir_version=max(ir_version, IR_VERSION),
         producer_name="onnx_ops",
         functions=list(shared.functions.values()),
         metadata_props=dict(metadata or {}),

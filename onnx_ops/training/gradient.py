@@ -38,5 +38,6 @@ def gradient_ir(
         select(imported, wrt, objective.value),
         is_loss=loss is not None,
         opset=imported.opset,
+        ir_version=imported.source.ir_version,
         metadata={**imported.source.metadata_props, **objective.metadata},
     )

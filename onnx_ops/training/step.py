@@ -72,7 +72,8 @@ def step_model(problem: Problem, recipe: Recipe, lr: float, part: str | None = N
     metadata = {METADATA_KEY: json.dumps(record, default=float)}
     if part != "update":
         metadata = {**problem.model.source.metadata_props, **problem.objective.metadata, **metadata}
-    return build_ir(inputs, outputs, opset=problem.model.opset, metadata=metadata)
+    opset, version = problem.model.opset, problem.model.source.ir_version
+    return build_ir(inputs, outputs, opset=opset, metadata=metadata, ir_version=version)
 
 
 def _initial_state(problem: Problem, recipe: Recipe) -> dict[str, Tensor]:

@@ -171,3 +171,11 @@ def test_padded_steps_get_exactly_zero_even_if_they_hold_nan(kind):
     results = run(model, x=steps, y_grad=np.ones((3, 2, 2, 2), np.float32))
     np.testing.assert_array_equal(results["x_grad"] == 0, np.isnan(steps))
     assert np.isfinite(results["w_grad"]).all() and np.isfinite(results["r_grad"]).all()
+
+
+@pytest.mark.parametrize(("given", "written"), [((4, 11), (10, 18)), ((11, 23), (11, 23))])
+def test_versions_are_ours_or_the_models_own_if_newer(given, written):
+    model = parse("y = Mul(x, w)", opset=given[1])
+    model.ir_version = given[0]
+    result = onnx_ops.gradient(model)
+    assert (result.ir_version, result.opset_import[0].version) == written

@@ -56,6 +56,17 @@ def check_first_derivatives(row):
             _assert_same(gradients_of(double, of, cotangent.astype(np.float64)), static)
 
 
+def check_on(provider, row):
+    """The first output's gradients equal the CPU's, within what TF32 allows."""
+    feeds = row.feeds()
+    of, y = next(iter(float_outputs(runner(row.model())(feeds)).items()))
+    feeds[f"{of}_grad"] = cotangent_for(y)
+    session = onnx_ops.session(onnx_ops.gradient(row.model(), of, row.wrt), provider)
+    found = session.run([f"{name}_grad" for name in row.wrt], feeds)
+    expected = gradients_of(row, of, feeds[f"{of}_grad"])
+    _assert_same(dict(zip(row.wrt, found, strict=True)), expected, tolerance=5e-3)
+
+
 def _in_float64(row):
     """The row in float64, if onnxruntime runs that. It must then run the gradient too."""
 
@@ -70,11 +81,11 @@ def _in_float64(row):
     return None if float_outputs(results) else double
 
 
-def _assert_same(found, expected):
+def _assert_same(found, expected, tolerance=1e-4):
     for name, value in expected.items():
         scale = max(np.abs(value).max(initial=0), 1e-2)
         assert found[name].shape == value.shape
-        np.testing.assert_allclose(found[name], value, rtol=0, atol=1e-4 * scale, err_msg=name)
+        np.testing.assert_allclose(found[name], value, rtol=0, atol=tolerance * scale, err_msg=name)
 
 
 def check_second_derivatives(row):
