@@ -274,6 +274,7 @@ class _Importer:
         if not domain and (replacement := upgrade(node, len(wanted))) is not None:
             return replacement
         node.serial = next_serial()  # the upgrade may have made nodes that this one reads
+        remake.settle_input_rank(node)
         declared = [_declared(value) for value in wanted]
         if key in FOREIGN_OUTPUTS:
             return attach(node, FOREIGN_OUTPUTS[key](node, declared))

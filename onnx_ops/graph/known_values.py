@@ -1,6 +1,7 @@
 """Follow small integer tensors through the nodes that compute shapes."""
 
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -27,8 +28,8 @@ def _add(a: Item, b: Item) -> Item:
     return sizes.derived([x for x in (a, b) if isinstance(x, Symbol)], ("sum", a, b))
 
 
-def _subtract(a: Item, b: Item) -> Item:
-    return a - b if isinstance(a, int) and isinstance(b, int) else None
+def _on_numbers(function: Callable[..., Item]) -> Callable[..., Item]:
+    return lambda *items: function(*items) if all(isinstance(x, int) for x in items) else None
 
 
 def _multiply(a: Item, b: Item) -> Item:
@@ -57,11 +58,22 @@ def _equal(a: Item, b: Item) -> bool | None:
 
 _ELEMENTWISE: dict[str, Callable[..., Item]] = {
     "Add": _add,
-    "Sub": _subtract,
+    "Sub": _on_numbers(operator.sub),
     "Mul": _multiply,
     "Div": _divide,
     "Equal": _equal,
-    "Not": lambda a: None if a is None else not a,
+    "Mod": _on_numbers(lambda a, b: a % b if b > 0 else None),
+    "Neg": _on_numbers(operator.neg),
+    "Abs": _on_numbers(abs),
+    "Min": _on_numbers(lambda *items: min(items)),
+    "Max": _on_numbers(lambda *items: max(items)),
+    "Less": _on_numbers(operator.lt),
+    "LessOrEqual": _on_numbers(operator.le),
+    "Greater": _on_numbers(operator.gt),
+    "GreaterOrEqual": _on_numbers(operator.ge),
+    "And": _on_numbers(operator.and_),
+    "Or": _on_numbers(operator.or_),
+    "Not": _on_numbers(operator.not_),
     "Where": lambda condition, a, b: None if condition is None else a if condition else b,
 }
 
@@ -113,7 +125,7 @@ def _evaluate(
     data = items_of(first)
     if data is None or data.dtype != object or all(x is None or x.known is None for x in inputs):
         return None
-    if op_type in _ELEMENTWISE or op_type == "Concat":
+    if (op_type in _ELEMENTWISE and not attrs.get("fmod")) or op_type == "Concat":
         operands: list[Any] = [items_of(facts) for facts in inputs]
         if any(operand is None or operand.dtype != object for operand in operands):
             return None
@@ -131,6 +143,12 @@ def _evaluate(
         case "Cast" if first.dtype in (np.int64, np.int32) and output.dtype != np.bool_:
             fits = all(not isinstance(item, int) or abs(item) < 2**31 for item in data.flat)
             return data if fits else None
+        case "Cast" if first.constant is not None:
+            return first.constant.astype(output.dtype).astype(object)
+        case "Expand":
+            return np.broadcast_to(data, blank.shape)
+        case "ReduceProd" if blank.size == 1 and all(map(_is_size, data.flat)):
+            return sizes.product(data.flat)
         case "ConstantOfShape":
             return np.full(blank.shape, attrs["value"].item(), object)
         case "Gather" if data.ndim == 1 and np.all((-len(data) <= rest[0]) & (rest[0] < len(data))):

@@ -46,6 +46,24 @@ def rank_only(facts: Facts) -> Facts:
     return replace(facts, known=None, shape=facts.shape and sizes.unknown(len(facts.shape)))
 
 
+def settle_input_rank(node: Node) -> None:
+    """Some nodes run on only one rank, which settles it where, say, an If left it open."""
+    if node.domain or not node.operands:
+        return
+    x, weight = node.input, node.optional(1)
+    if x.facts.shape is not None or x.facts.container is not None or x.scope is not node.scope:
+        return
+    rank = {"Gemm": 2, "RNN": 3, "GRU": 3, "LSTM": 3}.get(node.op_type)
+    if node.op_type == "Transpose" and "perm" in node.attrs:
+        rank = len(node.attrs["perm"])
+    elif "kernel_shape" in node.attrs:
+        rank = len(node.attrs["kernel_shape"]) + 2
+    elif node.op_type in ("Conv", "ConvTranspose") and weight is not None and weight.facts.shape:
+        rank = weight.rank
+    if rank is not None:
+        x.facts = replace(x.facts, shape=sizes.unknown(rank))
+
+
 def lenient_facts(node: Node, declared: Sequence[Facts]) -> list[Facts]:
     """Infer an existing node's outputs, and take only types and ranks from `declared`."""
     ranks = [rank_only(facts) for facts in declared]
