@@ -10,6 +10,7 @@ import statistics
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 from benchmarks import report
 from benchmarks.harness import OURS, THREADS, TORCH, Case, measure, speedup
@@ -53,9 +54,19 @@ def peak_memory(name: str, side: str) -> float:
     return resident_megabytes("VmHWM") - before
 
 
-def in_new_process(function, *arguments):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
+def in_new_processes(function, *calls):
+    """The result for each tuple of arguments in `calls`. They run side by side."""
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(len(calls), context, max_tasks_per_child=1) as pool:
+        return [job.result() for job in [pool.submit(function, *call) for call in calls]]
+
+
+def peaks(name: str) -> dict[str, float]:
+    # The settings that make timing fair would keep freed memory resident.
+    usual = {key: value for key, value in os.environ.items() if not key.startswith("MALLOC_")}
+    with mock.patch.dict(os.environ, usual, clear=True):
+        ours, theirs = in_new_processes(peak_memory, (name, OURS), (name, TORCH))
+    return {OURS: ours, TORCH: theirs}
 
 
 def main() -> None:
@@ -68,12 +79,8 @@ def main() -> None:
     rows = []
     print(report.HEADER)
     for case in cases:
-        times = in_new_process(timings, case.name)
-        # The settings that make timing fair would keep freed memory resident.
-        allocator = {key: os.environ.pop(key) for key in list(os.environ) if "MALLOC_" in key}
-        sides = () if args.no_memory else (OURS, TORCH)
-        memory = {side: in_new_process(peak_memory, case.name, side) for side in sides}
-        os.environ.update(allocator)
+        (times,) = in_new_processes(timings, (case.name,))
+        memory = {} if args.no_memory else peaks(case.name)
         ratios = {peer: speedup(times, peer) for peer in times if peer != OURS}
         seconds = {side: statistics.median(values) for side, values in times.items()}
         rows.append(report.Row(case.name, case.target, seconds, ratios, memory))
