@@ -1,4 +1,4 @@
-"""How building a gradient graph grows: `python -m benchmarks.scale [--large]`."""
+"""How time and memory grow with the job: `python -m benchmarks.scale build|ctc|large`."""
 
 import argparse
 import os
@@ -6,11 +6,15 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from pathlib import Path
 
 import numpy as np
 
 import onnx_ops
+from benchmarks.harness import ort_run
+from benchmarks.operators import ctc_inputs
+from benchmarks.run import in_new_processes
 from onnx_ops import graph
 from onnx_ops.graph import op
 from onnx_ops.graph.serialize import build_ir
@@ -35,10 +39,24 @@ def build_times() -> None:
         print(f"{len(model.graph):,} nodes: {time.perf_counter() - start:.1f} s")
 
 
+def ctc_times() -> None:
+    base = (200, 16, 100, 20)
+    tenfold = [(*base[:axis], 10 * base[axis], *base[axis + 1 :]) for axis in range(3)]
+    model = onnx_ops.export_op("warpctc", grad=True)
+    for sizes in [base, *tenfold, (10_000, 1, 32, 1000)]:
+        run = ort_run(model, {**ctc_inputs(*sizes), "loss_grad": np.ones((sizes[1], 1), "f")})
+        print(f"{sizes}: {1000 * min(timeit.repeat(run, number=1, repeat=9)):.1f} ms")
+
+
+def write_large_model(path: Path) -> None:
+    onnx_ops.save(deep_network(40, 4096), path)
+
+
 def large_model_memory() -> None:
     with tempfile.TemporaryDirectory() as folder:
         source, result = Path(folder, "large.onnx"), Path(folder, "grad.onnx")
-        onnx_ops.save(deep_network(40, 4096), source)
+        # A child starts with its parent's peak, so this process must stay small.
+        in_new_processes(write_large_model, (source,))
         command = [sys.executable, "-m", "onnx_ops", "grad", source, "-o", result]
         _, status, usage = os.wait4(subprocess.Popen(command).pid, 0)
         assert status == 0
@@ -48,5 +66,6 @@ def large_model_memory() -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--large", action="store_true", help="measure a 2.7 GB model's memory")
-    large_model_memory() if parser.parse_args().large else build_times()
+    jobs = {"build": build_times, "ctc": ctc_times, "large": large_model_memory}
+    parser.add_argument("job", choices=jobs)
+    jobs[parser.parse_args().job]()
