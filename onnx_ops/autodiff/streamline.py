@@ -46,6 +46,7 @@ def _replace(node: Node, found: Match, results: list[Tensor], since: int, matche
         matcher.forget(old)
     for count, new in enumerate(made, 1):
         new.serial = node.serial - 1 + count / len(made)
+        new.opset = max(new.opset, node.opset)
         matcher.note(new)
     for tensor, result in zip(node.outputs, results, strict=False):
         assert result.node is not None

@@ -49,6 +49,9 @@ def upgrade(node: Node, outputs: int) -> list[Tensor] | None:
         case "Resize" if opset < 13:
             empty = [x is not None and x.facts.shape == (0,) for x in node.inputs]
             node.inputs = [None if gone else x for x, gone in zip(node.inputs, empty, strict=True)]
+        case "CastLike" if not node.attrs and node.operands[-1].facts.dtype is not None:
+            # It has no kernel of its own, and would keep its second input alive.
+            return [node.input.astype(node.operands[-1].dtype)]
         case "Scatter":
             node.op_type = "ScatterElements"
         case "Split" if opset < 18 and node.optional(1) is None:

@@ -5,7 +5,8 @@ import onnxruntime as ort
 import pytest
 
 import onnx_ops
-from onnx_ops import ProviderError, runtime
+from onnx_ops import ProviderError, graph, runtime
+from onnx_ops.graph import op
 from onnx_ops.graph.checks import label
 from onnx_ops.graph.files import load
 from onnx_ops.ops import OPERATORS
@@ -107,3 +108,12 @@ def test_operators_on_the_gpu(provider, name):
     model = onnx_ops.export_op(name, grad=operator.differentiable, **attrs)
     report = onnx_ops.validate(model, provider="cuda")
     assert report.ok and found(report, "cuda", "passed"), report
+
+
+@pytest.mark.parametrize("opset", [18, 22, 25])
+def test_gradients_have_kernels_in_newer_opsets_too(opset):
+    x = graph.input("x", np.float32, ["n", 4])
+    y = op.Softmax(op.HardSwish(op.Relu(x)) + x * op.Clip(x + 3, 0, 6) / 6)
+    model = graph.build([x], {"y": y}, opset=opset)
+    added = cpu_only_on_floats(onnx_ops.gradient(model, wrt=["x"]))
+    assert not {name for name in added if "/grad/" in name}

@@ -3,7 +3,9 @@
 import math
 from collections.abc import Callable
 
-from onnx_ops.graph import Tensor, op
+import numpy as np
+
+from onnx_ops.graph import Node, Tensor, op
 
 
 def indicator(condition: Tensor, like: Tensor) -> Tensor:
@@ -34,3 +36,11 @@ def product_of_others(
     # This is 0, but second derivatives need to know which element it is.
     lone_zero = indicator(op.Equal(other_zeros, 1), x) * (total(zero * x) - zero * x)
     return product(nonzero) / nonzero * (indicator(op.Equal(other_zeros, 0), x) + lone_zero)
+
+
+def above(x: Tensor, threshold: float, node: Node) -> Tensor:
+    """`x` where it exceeds `threshold`, and 0 elsewhere, also for NaN. For a rule of `node`."""
+    # ThresholdedRelu is much faster, but has no kernel for float64, nor for CUDA from opset 22 on.
+    if x.dtype == np.float32 and node.opset < 22:
+        return op.ThresholdedRelu(x, alpha=threshold)
+    return op.Where(x > threshold, x, 0)

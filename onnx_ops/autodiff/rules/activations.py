@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from onnx_ops.autodiff.registry import Gradients, vjp
-from onnx_ops.autodiff.rules._pointwise import indicator
+from onnx_ops.autodiff.rules._pointwise import above, indicator
 from onnx_ops.graph import Node, Tensor, op
 
 # Past this, every smooth activation's slope is 0 or 1, and x cubed is still far from overflow.
@@ -82,8 +82,8 @@ def hard_sigmoid(node: Node, g: Tensor) -> Tensor:
 @vjp("HardSwish")
 def hard_swish(node: Node, g: Tensor) -> Tensor:
     # x / 3 + 1 / 2, cut to 0 at x <= -3 and to 1 at x >= 3. Masks would take more passes.
-    ramp = op.ThresholdedRelu(node.input * (1 / 3) + 0.5, alpha=-0.5)
-    return g * (1 - op.ThresholdedRelu(1 - ramp, alpha=-0.5))
+    ramp = above(node.input * (1 / 3) + 0.5, -0.5, node)
+    return g * (1 - above(1 - ramp, -0.5, node))
 
 
 @vjp("Softplus")
