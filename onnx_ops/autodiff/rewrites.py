@@ -173,7 +173,7 @@ def _layer_norm(node: Node, found: Match, matcher: Matcher) -> Tensor | None:
 
 @_rewrites(("GRU", ...), ("LSTM", ...))
 def _record_gates(node: Node, found: Match, matcher: Matcher) -> Tensor | Sequence[Tensor] | None:
-    """onnxruntime's own kernel hides the gates, and computing them again costs a quarter more."""
+    """onnxruntime's own kernel hides the gates, and computing them again costs a third more."""
     if node.attr("layout") or {"activations", "clip"} & {*node.attrs} or node.attr("input_forget"):
         return None
     return LOWERINGS["", node.op_type](node)
