@@ -60,6 +60,11 @@ def branch(node: Node, cotangents: Cotangents) -> Gradients:
     return _in_source_order(node, {}, captures, sums)
 
 
+def _outputs_before_states(node: Node) -> int:
+    """A Loop's body returns its condition first."""
+    return 1 if node.op_type == "Loop" else 0
+
+
 @dataclass(frozen=True)
 class _Recurrence:
     """A Scan or Loop body whose inputs `first`, `first + 1`, ... are its `count` states.
@@ -80,7 +85,7 @@ class _Recurrence:
     def of(node: Node, first: int, count: int) -> "_Recurrence":
         body, captures = node.attrs["body"], _wanted_captures(node)
         picked = {index for index, x in enumerate(node.inputs) if wanted(x)}
-        returned = body.outputs[first // 2 :][:count]  # a Loop's body returns its condition first
+        returned = body.outputs[_outputs_before_states(node) :][:count]
         while True:
             active = influenced(body.nodes, [*captures, *(body.inputs[i] for i in picked)])
             reached = {first + i for i, x in enumerate(returned) if x in active}
@@ -100,7 +105,7 @@ class _Recurrence:
     ) -> list[Tensor]:
         """The next `carried`, and then the gradients of `rows`."""
         of_states = dict(zip(self.states, carried, strict=False))
-        cotangents = [None] * (self.first // 2)
+        cotangents = [None] * _outputs_before_states(self.node)
         of_outputs = [*cotangents, *(of_states.get(self.first + i) for i in range(self.count))]
         picked = self.states + self.rows
         found = _body_gradients(
