@@ -16,7 +16,7 @@ from tests.corpus import model_path
 
 Feeds = dict[str, np.ndarray]
 LIBRARIES = [
-    "onnx_ops.training.trainer",
+    "onnx_ops.training.loop.trainer",
     "torch._dynamo",
     "transformers.models.bert.modeling_bert",
     "transformers.models.resnet.modeling_resnet",

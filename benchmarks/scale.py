@@ -17,7 +17,7 @@ from benchmarks.operators import ctc_inputs
 from benchmarks.run import in_new_processes
 from onnx_ops import graph
 from onnx_ops.graph import op
-from onnx_ops.graph.serialize import build_ir
+from onnx_ops.graph.writing.serialize import build_ir
 
 
 def deep_network(layers: int, width: int):

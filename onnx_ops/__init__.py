@@ -10,19 +10,19 @@ if TYPE_CHECKING:
     from onnx_ops.errors import InputError as InputError
     from onnx_ops.errors import OnnxOpsError as OnnxOpsError
     from onnx_ops.errors import ProviderError as ProviderError
-    from onnx_ops.graph.files import save as save
-    from onnx_ops.graph.precision import to_float32 as to_float32
-    from onnx_ops.ops.definition import operator as operator
-    from onnx_ops.ops.export import export_op as export_op
+    from onnx_ops.graph.files.models import save as save
+    from onnx_ops.graph.files.precision import to_float32 as to_float32
+    from onnx_ops.ops.framework.definition import operator as operator
+    from onnx_ops.ops.framework.export import export_op as export_op
     from onnx_ops.runtime import session as session
     from onnx_ops.training.decoding import append_decoder as append_decoder
     from onnx_ops.training.gradient import gradient as gradient
-    from onnx_ops.training.losses import Loss as Loss
-    from onnx_ops.training.optimizers import Optimizer as Optimizer
-    from onnx_ops.training.parameters import parameters as parameters
-    from onnx_ops.training.schedules import Schedule as Schedule
+    from onnx_ops.training.loop.trainer import Trainer as Trainer
+    from onnx_ops.training.losses.named import Loss as Loss
+    from onnx_ops.training.optim.optimizers import Optimizer as Optimizer
+    from onnx_ops.training.optim.schedules import Schedule as Schedule
     from onnx_ops.training.step import train_step as train_step
-    from onnx_ops.training.trainer import Trainer as Trainer
+    from onnx_ops.training.weights.parameters import parameters as parameters
     from onnx_ops.validation.validate import validate as validate
 
 # Names load on first use, so that `onnx-ops --help` need not import onnx or onnxruntime.
@@ -30,20 +30,20 @@ _HOMES = {
     "GradientError": "errors",
     "GraphError": "errors",
     "InputError": "errors",
-    "Loss": "training.losses",
-    "Optimizer": "training.optimizers",
-    "Schedule": "training.schedules",
+    "Loss": "training.losses.named",
+    "Optimizer": "training.optim.optimizers",
+    "Schedule": "training.optim.schedules",
     "OnnxOpsError": "errors",
     "ProviderError": "errors",
-    "Trainer": "training.trainer",
+    "Trainer": "training.loop.trainer",
     "append_decoder": "training.decoding",
-    "export_op": "ops.export",
+    "export_op": "ops.framework.export",
     "gradient": "training.gradient",
-    "operator": "ops.definition",
-    "parameters": "training.parameters",
-    "save": "graph.files",
+    "operator": "ops.framework.definition",
+    "parameters": "training.weights.parameters",
+    "save": "graph.files.models",
     "session": "runtime",
-    "to_float32": "graph.precision",
+    "to_float32": "graph.files.precision",
     "train_step": "training.step",
     "validate": "validation.validate",
     "vjp": "autodiff",

@@ -9,10 +9,10 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from onnx_ops.errors import GraphError, InputError, OnnxOpsError, ProviderError, suggest
-from onnx_ops.graph.checks import every_node
-from onnx_ops.graph.files import ModelLike, describe, load, save, to_proto, weight_bytes
-from onnx_ops.ops.python_op import PYTHON_DOMAIN
-from onnx_ops.ops.python_session import PythonOpSession
+from onnx_ops.graph.files.checks import every_node
+from onnx_ops.graph.files.models import ModelLike, describe, load, save, to_proto, weight_bytes
+from onnx_ops.ops.framework.python_op import PYTHON_DOMAIN
+from onnx_ops.ops.framework.python_session import PythonOpSession
 
 # Each key is also the provider's device name, as `OrtValue` and `IOBinding` take it.
 PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}

@@ -2,7 +2,7 @@
 
 from onnx_ops.autodiff.products import sum_leading
 from onnx_ops.graph.builder import Tensor, op, vector
-from onnx_ops.graph.idioms import arange, assume_shape, full, reshape_like
+from onnx_ops.graph.helpers import arange, assume_shape, full, reshape_like
 
 
 def unbroadcast(g: Tensor, like: Tensor) -> Tensor:

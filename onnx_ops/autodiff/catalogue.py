@@ -5,7 +5,7 @@ from typing import Any
 import onnx
 
 from onnx_ops.autodiff.registry import LOWERINGS, QUANTISERS, RULES, ZERO_GRADIENT
-from onnx_ops.graph import fused
+from onnx_ops.graph.reading import fused
 from onnx_ops.graph.schemas import find_schema
 
 # The newest opset that onnxruntime loads. onnx itself is usually one ahead.

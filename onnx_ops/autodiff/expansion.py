@@ -9,9 +9,9 @@ import onnx_ir as ir
 from onnx_ops.autodiff.registry import LOWERINGS
 from onnx_ops.graph.builder import Tensor
 from onnx_ops.graph.control import as_list
-from onnx_ops.graph.importer import import_function
 from onnx_ops.graph.nodes import Node
-from onnx_ops.graph.remake import replay
+from onnx_ops.graph.reading.importer import import_function
+from onnx_ops.graph.replay import replay
 from onnx_ops.graph.schemas import attribute_defaults, onnx_attribute
 
 

@@ -8,16 +8,16 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
+from onnx_ops.autodiff.cotangents import or_zeros
 from onnx_ops.autodiff.manifest import Manifest
-from onnx_ops.autodiff.streamline import streamline
-from onnx_ops.autodiff.values import or_zeros
+from onnx_ops.autodiff.rewrite.apply import streamline
 from onnx_ops.autodiff.walk import backward
 from onnx_ops.errors import GradientError
 from onnx_ops.graph.builder import Tensor, constant, op
-from onnx_ops.graph.idioms import assume_shape, fails_if
+from onnx_ops.graph.helpers import assume_shape, fails_if
 from onnx_ops.graph.schemas import BASE_OPSET, IR_VERSION
-from onnx_ops.graph.serialize import build_ir
-from onnx_ops.graph.sizes import Symbol
+from onnx_ops.graph.shapes.symbols import Symbol
+from onnx_ops.graph.writing.serialize import build_ir
 
 
 def gradients(of: Tensor, wrt: Sequence[Tensor], cotangent: Tensor | None = None) -> list[Tensor]:

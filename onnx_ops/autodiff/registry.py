@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from onnx_ops.graph.builder import Tensor
-from onnx_ops.graph.facts import Facts
-from onnx_ops.graph.importer import FOREIGN_OUTPUTS, KEPT_FUNCTIONS
 from onnx_ops.graph.nodes import Node
-from onnx_ops.graph.remake import rank_only
+from onnx_ops.graph.reading.importer import FOREIGN_OUTPUTS, KEPT_FUNCTIONS
+from onnx_ops.graph.replay import rank_only
+from onnx_ops.graph.shapes.tensor_info import Facts
 
 Key = tuple[str, str]
 Gradients = Tensor | Sequence[Tensor | None] | None

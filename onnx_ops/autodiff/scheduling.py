@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from onnx_ops.graph.builder import Tensor, op
 from onnx_ops.graph.nodes import MAIN, Node, ancestors, next_serial
-from onnx_ops.graph.sizes import product
+from onnx_ops.graph.shapes.symbols import product
 
 _VIEWS = frozenset(["Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Shape", "Size"])
 _LAYERS = frozenset(["Conv", "ConvTranspose", "Gemm", "MatMul"])

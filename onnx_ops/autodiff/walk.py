@@ -7,14 +7,14 @@ from dataclasses import replace
 import numpy as np
 
 from onnx_ops.autodiff.broadcasting import unbroadcast
+from onnx_ops.autodiff.cotangents import add, zeros
 from onnx_ops.autodiff.expansion import expansion
 from onnx_ops.autodiff.registry import QUANTISERS, RULES, ZERO_GRADIENT, Cotangents, Gradients
 from onnx_ops.autodiff.scheduling import fed, hold_back, weight_first
-from onnx_ops.autodiff.values import add, zeros
 from onnx_ops.errors import GradientError, OnnxOpsError
 from onnx_ops.graph.builder import Tensor, op
 from onnx_ops.graph.control import conflict
-from onnx_ops.graph.idioms import assume_shape
+from onnx_ops.graph.helpers import assume_shape
 from onnx_ops.graph.nodes import Node, ancestors, name_prefix, next_serial, setting
 
 _active: ContextVar[set[Tensor]] = ContextVar("active")

@@ -89,7 +89,7 @@ def about(path: Path) -> Iterator[None]:
 
 
 def write_model(model: "onnx.ModelProto | ir.Model", path: Path, provider: str | None) -> None:
-    from onnx_ops.graph.files import save
+    from onnx_ops.graph.files.models import save
 
     if provider is not None:
         from onnx_ops.runtime import session

@@ -31,7 +31,7 @@ from onnx_ops.errors import InputError
 
 def params(model: Model, plugins: Plugins = None) -> None:
     """List the trainable weights."""
-    from onnx_ops.training.parameters import parameters
+    from onnx_ops.training.weights.parameters import parameters
 
     load_plugins(plugins)
     with about(model):
@@ -65,9 +65,9 @@ def grad(
 ) -> None:
     """Write the model with an output <name>_grad for each weight."""
     from onnx_ops.autodiff.manifest import Manifest
-    from onnx_ops.graph.files import refuse_overwrite
+    from onnx_ops.graph.files.models import refuse_overwrite
     from onnx_ops.training.gradient import gradient_ir
-    from onnx_ops.training.losses import Loss
+    from onnx_ops.training.losses.named import Loss
 
     load_plugins(plugins)
     refuse_overwrite(output, model, *plugins or ())
@@ -93,8 +93,8 @@ def grad(
 
 def to_float32(model: Model, output: Output, provider: LoadOn = None) -> None:
     """Convert a float16 or bfloat16 model to float32, so that it can be differentiated."""
-    from onnx_ops.graph.files import refuse_overwrite
-    from onnx_ops.graph.precision import to_float32_ir
+    from onnx_ops.graph.files.models import refuse_overwrite
+    from onnx_ops.graph.files.precision import to_float32_ir
 
     refuse_overwrite(output, model)
     with about(model):

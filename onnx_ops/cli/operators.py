@@ -64,8 +64,8 @@ def export(
     """Write the model of one operator, with every size dynamic."""
     import numpy as np
 
-    from onnx_ops.ops.definition import find_operator
-    from onnx_ops.ops.export import export_op
+    from onnx_ops.ops.framework.definition import find_operator
+    from onnx_ops.ops.framework.export import export_op
 
     load_plugins(plugins)
     operator = find_operator(name)

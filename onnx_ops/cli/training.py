@@ -42,7 +42,7 @@ from onnx_ops.cli.training_options import (
 from onnx_ops.errors import InputError
 
 if TYPE_CHECKING:
-    from onnx_ops.training.fitting import Run
+    from onnx_ops.training.loop.fitting import Run
 
 
 def train_step(
@@ -81,11 +81,11 @@ def train_step(
 ) -> None:
     """Write a training step as an ONNX file: loss, gradients and the optimiser's update."""
     from onnx_ops import Loss, Optimizer, Schedule
-    from onnx_ops.graph.files import load
-    from onnx_ops.training.checkpoints import write_arrays
-    from onnx_ops.training.problem import pose
+    from onnx_ops.graph.files.models import load
+    from onnx_ops.training.loop.checkpoints import write_arrays
+    from onnx_ops.training.optim.update import Recipe
     from onnx_ops.training.step import detach_defaults, step_model
-    from onnx_ops.training.update import Recipe
+    from onnx_ops.training.training_graph import pose
 
     load_plugins(plugins)
     _check_outputs([output, update_output, initial_state], model)
@@ -173,7 +173,7 @@ def train(
     from onnx_ops import Loss, Optimizer, Schedule, Trainer
     from onnx_ops.training.batches import BatchFormat
     from onnx_ops.training.dataset import Dataset
-    from onnx_ops.training.fitting import Run, loss_plotter
+    from onnx_ops.training.loop.fitting import Run, loss_plotter
 
     load_plugins(plugins)
     checkpoint = checkpoint or output.parent / f"{output.stem}.checkpoint.safetensors"
@@ -251,7 +251,7 @@ def train(
 
 
 def _check_outputs(outputs: list[Path | None], model: Path, *others: Path | None) -> None:
-    from onnx_ops.graph.files import refuse_overwrite
+    from onnx_ops.graph.files.models import refuse_overwrite
 
     paths = [path.resolve() for path in outputs if path is not None]
     for path in filter(None, outputs):

@@ -2,11 +2,11 @@
 
 from onnx_ops.graph.builder import Size, Tensor, as_tensor, constant, input, op, vector, weight
 from onnx_ops.graph.control import call, cond, loop, scan, while_loop
-from onnx_ops.graph.files import ModelLike, atomic_write, load, save
-from onnx_ops.graph.idioms import arange, fails_if, full, guarded, reshape_like, zeros_like
-from onnx_ops.graph.importer import include
+from onnx_ops.graph.files.models import ModelLike, atomic_write, load, save
+from onnx_ops.graph.helpers import arange, fails_if, full, guarded, reshape_like, zeros_like
 from onnx_ops.graph.nodes import Node
-from onnx_ops.graph.serialize import build
+from onnx_ops.graph.reading.importer import include
+from onnx_ops.graph.writing.serialize import build
 
 __all__ = [
     "ModelLike",

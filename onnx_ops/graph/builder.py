@@ -11,11 +11,18 @@ import onnx_ir as ir
 from numpy.typing import ArrayLike, DTypeLike
 
 from onnx_ops.errors import GraphError
-from onnx_ops.graph.facts import Array, DType, Facts, element_type, facts_of_data, is_float
-from onnx_ops.graph.inference import infer
 from onnx_ops.graph.nodes import MAIN, Node, Scope, current_scope
 from onnx_ops.graph.schemas import first_opset, input_type_names
-from onnx_ops.graph.sizes import Shape, Symbol
+from onnx_ops.graph.shapes.inference import infer
+from onnx_ops.graph.shapes.symbols import Shape, Symbol
+from onnx_ops.graph.shapes.tensor_info import (
+    Array,
+    DType,
+    Facts,
+    element_type,
+    facts_of_data,
+    is_float,
+)
 
 END = 2**63 - 1
 

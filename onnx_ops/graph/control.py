@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from onnx_ops.errors import GraphError
-from onnx_ops.graph import sizes
 from onnx_ops.graph.builder import Size, Tensor, as_tensor, attach
-from onnx_ops.graph.facts import Facts
 from onnx_ops.graph.nodes import Body, Node, Scope, current_scope, name_prefix, setting
-from onnx_ops.graph.sizes import Shape, Symbol
+from onnx_ops.graph.shapes import symbols
+from onnx_ops.graph.shapes.symbols import Shape, Symbol
+from onnx_ops.graph.shapes.tensor_info import Facts
 
 Results = Tensor | Sequence[Tensor]
 BOOL, INT64 = np.dtype(np.bool_), np.dtype(np.int64)
@@ -54,7 +54,7 @@ def cond(
     facts = []
     for a, b in zip(yes.outputs, no.outputs, strict=True):
         _require_same_type(a.facts, b.facts, "the branches return different types")
-        facts.append(replace(_varying(a), shape=sizes.common(a.facts.shape, b.facts.shape)))
+        facts.append(replace(_varying(a), shape=symbols.common(a.facts.shape, b.facts.shape)))
     return list(attach(Node("If", [condition], {"then_branch": yes, "else_branch": no}), facts))
 
 

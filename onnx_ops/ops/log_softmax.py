@@ -4,9 +4,9 @@ import numpy as np
 
 from onnx_ops.errors import GraphError
 from onnx_ops.graph import Tensor, op
-from onnx_ops.graph.facts import Array
-from onnx_ops.ops.definition import operator
-from onnx_ops.ops.sampling import Draw
+from onnx_ops.graph.shapes.tensor_info import Array
+from onnx_ops.ops.framework.definition import operator
+from onnx_ops.ops.framework.sampling import Draw
 
 
 @operator(inputs={"x": "float[...]"}, outputs={"out": "float[...]"})

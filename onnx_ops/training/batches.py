@@ -9,12 +9,12 @@ import onnx
 import onnx_ir as ir
 
 from onnx_ops.errors import InputError
-from onnx_ops.graph.arrays import conform
 from onnx_ops.graph.builder import Tensor
-from onnx_ops.graph.facts import Array
-from onnx_ops.graph.files import ModelLike
-from onnx_ops.graph.importer import import_model
-from onnx_ops.training.losses import Loss, attach_loss
+from onnx_ops.graph.files.arrays import conform
+from onnx_ops.graph.files.models import ModelLike
+from onnx_ops.graph.reading.importer import import_model
+from onnx_ops.graph.shapes.tensor_info import Array
+from onnx_ops.training.losses.named import Loss, attach_loss
 
 Batch = Mapping[str, Any]
 

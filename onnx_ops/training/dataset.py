@@ -11,11 +11,11 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_ops.errors import InputError
-from onnx_ops.graph.arrays import read_npz
-from onnx_ops.graph.facts import Array
-from onnx_ops.graph.files import FilePath, naming
+from onnx_ops.graph.files.arrays import read_npz
+from onnx_ops.graph.files.models import FilePath, naming
+from onnx_ops.graph.shapes.tensor_info import Array
 from onnx_ops.training.batches import BatchFormat, conformed
-from onnx_ops.training.layout import BATCH_NAME
+from onnx_ops.training.losses.layout import BATCH_NAME
 
 _DEFAULT_BATCH_SIZE = 32
 

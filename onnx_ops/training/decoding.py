@@ -5,9 +5,9 @@ import onnx
 from onnx_ops import ops
 from onnx_ops.errors import InputError
 from onnx_ops.graph import ModelLike, build
-from onnx_ops.graph.importer import import_model
-from onnx_ops.training.losses import Loss, ctc_frames
-from onnx_ops.training.outputs import find_output
+from onnx_ops.graph.reading.importer import import_model
+from onnx_ops.training.losses.named import Loss, ctc_frames
+from onnx_ops.training.losses.outputs import find_output
 
 
 def append_decoder(

@@ -4,11 +4,11 @@ import onnx
 import onnx_ir as ir
 
 from onnx_ops.autodiff.gradient import gradient_model
-from onnx_ops.graph.files import ModelLike, to_proto
-from onnx_ops.graph.importer import import_model
-from onnx_ops.training.losses import LossLike, Objective, attach_loss
-from onnx_ops.training.outputs import find_output
-from onnx_ops.training.parameters import Patterns, select
+from onnx_ops.graph.files.models import ModelLike, to_proto
+from onnx_ops.graph.reading.importer import import_model
+from onnx_ops.training.losses.named import LossLike, Objective, attach_loss
+from onnx_ops.training.losses.outputs import find_output
+from onnx_ops.training.weights.parameters import Patterns, select
 
 
 def gradient(

@@ -9,17 +9,17 @@ import onnx_ir as ir
 
 from onnx_ops.errors import InputError
 from onnx_ops.graph.builder import Tensor, input
-from onnx_ops.graph.facts import Array, Facts
-from onnx_ops.graph.files import ModelLike, load, to_proto
-from onnx_ops.graph.serialize import build_ir
-from onnx_ops.graph.sizes import Shape, Symbol
+from onnx_ops.graph.files.models import ModelLike, load, to_proto
+from onnx_ops.graph.shapes.symbols import Shape, Symbol
+from onnx_ops.graph.shapes.tensor_info import Array, Facts
+from onnx_ops.graph.writing.serialize import build_ir
 from onnx_ops.training.arguments import require_number
-from onnx_ops.training.losses import LossLike
-from onnx_ops.training.optimizers import Optimizer
-from onnx_ops.training.parameters import Patterns
-from onnx_ops.training.problem import Problem, pose
-from onnx_ops.training.schedules import Schedule
-from onnx_ops.training.update import Recipe, named, update
+from onnx_ops.training.losses.named import LossLike
+from onnx_ops.training.optim.optimizers import Optimizer
+from onnx_ops.training.optim.schedules import Schedule
+from onnx_ops.training.optim.update import Recipe, named, update
+from onnx_ops.training.training_graph import Problem, pose
+from onnx_ops.training.weights.parameters import Patterns
 
 METADATA_KEY = "onnx_ops.train_step"
 FORMAT_VERSION = 1

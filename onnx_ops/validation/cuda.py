@@ -16,10 +16,10 @@ from onnx_ir.passes import common as passes
 
 from onnx_ops import graph, runtime
 from onnx_ops.errors import ProviderError
-from onnx_ops.graph.checks import every_node, label, opsets
+from onnx_ops.graph.files.checks import every_node, label, opsets
 from onnx_ops.graph.schemas import find_schema, input_type_names
+from onnx_ops.validation.model_under_test import Case, Subject
 from onnx_ops.validation.report import Check, listing
-from onnx_ops.validation.subject import Case, Subject
 
 
 @cache

@@ -9,22 +9,23 @@ import onnx_ir as ir
 
 from onnx_ops import runtime
 from onnx_ops.errors import InputError, OnnxOpsError, ProviderError
-from onnx_ops.graph.files import ModelLike, describe, load
+from onnx_ops.graph.files.models import ModelLike, describe, load
 from onnx_ops.training.gradient import gradient_ir
-from onnx_ops.training.parameters import parameters
-from onnx_ops.validation import cuda, hazards, parity
-from onnx_ops.validation.cases import Inputs, given_cases
-from onnx_ops.validation.finite import check_finite, is_finite
-from onnx_ops.validation.generate import CannotGenerate, Generator
-from onnx_ops.validation.gradients import check_gradients
-from onnx_ops.validation.objective import Objective
+from onnx_ops.training.weights.parameters import parameters
+from onnx_ops.validation import cuda
+from onnx_ops.validation.checks import hazards, parity
+from onnx_ops.validation.checks.differentiated import Objective
+from onnx_ops.validation.checks.finite import check_finite, is_finite
+from onnx_ops.validation.checks.gradients import check_gradients
+from onnx_ops.validation.inputs.cases import Inputs, given_cases
+from onnx_ops.validation.inputs.generate import CannotGenerate, Generator
+from onnx_ops.validation.inputs.purposes import loss_inputs
+from onnx_ops.validation.inputs.sizes import Search
+from onnx_ops.validation.model_under_test import Arrays, Case, Subject
+from onnx_ops.validation.process.sandbox import RunError, sandbox
+from onnx_ops.validation.process.worker import Target
 from onnx_ops.validation.reference import NoReference
 from onnx_ops.validation.report import Check, Report
-from onnx_ops.validation.roles import loss_inputs
-from onnx_ops.validation.sandbox import RunError, sandbox
-from onnx_ops.validation.sizes import Search
-from onnx_ops.validation.subject import Arrays, Case, Subject
-from onnx_ops.validation.worker import Target
 
 
 def validate(

@@ -65,7 +65,7 @@ def test_external_data_is_read_and_written(cli, monkeypatch):
     Path("in").mkdir()
     big = parse("g (float[n, 40] x) => (float[n, 40] y) { y = MatMul(x, w) }", w=(40, 40))
     onnx_ops.save(big, "in/model.onnx", external_data=True)
-    monkeypatch.setattr("onnx_ops.graph.files.MAX_EMBEDDED_BYTES", 1000)
+    monkeypatch.setattr("onnx_ops.graph.files.models.MAX_EMBEDDED_BYTES", 1000)
     assert cli("grad", "in/model.onnx", "-o", "grad.onnx").status == 0
     Path("in/model.onnx.data").unlink()
     assert Path("grad.onnx.data").stat().st_size == 40 * 40 * 4

@@ -3,7 +3,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from onnx_ops import InputError
-from onnx_ops.ops import ragged, ragged_numpy
+from onnx_ops.ops.ragged import ragged, ragged_numpy
 from tests.family.running import compiled, run
 
 LENGTHS = [[], [0], [0, 0], [1], [3, 3], [0, 2, 0, 0, 3, 1, 0], [1] * 40 + [300] + [2] * 9]

@@ -9,7 +9,7 @@ import numpy as np
 import onnxruntime as ort
 
 import onnx_ops
-from onnx_ops.ops.python_op import PYTHON_DOMAIN
+from onnx_ops.ops.framework.python_op import PYTHON_DOMAIN
 
 VECTORS = Path(__file__).parent / "vectors"
 # tests/ops/conftest.py sets this from --provider.

@@ -9,9 +9,9 @@ import pytest
 
 from onnx_ops import export_op
 from onnx_ops.autodiff.gradient import gradient_model
-from onnx_ops.graph.importer import import_model
+from onnx_ops.graph.reading.importer import import_model
 from onnx_ops.ops import OPERATORS
-from onnx_ops.ops.export import sample_inputs
+from onnx_ops.ops.framework.export import sample_inputs
 from tests.ops.helpers import (
     assert_all_close,
     central_difference,

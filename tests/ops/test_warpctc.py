@@ -5,7 +5,7 @@ import pytest
 
 import onnx_ops
 from onnx_ops import graph, ops
-from onnx_ops.ops import warpctc_linear
+from onnx_ops.ops.ctc import warpctc_linear
 from tests.ops.helpers import assert_all_close, assert_close, paddle_cases, run, run_model
 
 # The two ways in which the graph sums posteriors by class.

@@ -15,7 +15,7 @@ TRAIN = "train model.onnx --data data.npz --loss cross-entropy --lr 0.05 --threa
 # Runs the command, and is killed halfway through writing its second checkpoint.
 KILLED = """import os, signal, sys
 from onnx_ops import cli
-from onnx_ops.training import checkpoints
+from onnx_ops.training.loop import checkpoints
 write, written = checkpoints.save_file, []
 def save_file(arrays, path, metadata):
     write(arrays, path, metadata)

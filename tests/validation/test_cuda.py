@@ -7,12 +7,13 @@ import pytest
 import onnx_ops
 from onnx_ops import ProviderError, graph, runtime
 from onnx_ops.graph import op
-from onnx_ops.graph.checks import label
-from onnx_ops.graph.files import load
+from onnx_ops.graph.files.checks import label
+from onnx_ops.graph.files.models import load
 from onnx_ops.ops import OPERATORS
-from onnx_ops.validation import cuda, parity
-from onnx_ops.validation.sandbox import sandbox
-from onnx_ops.validation.subject import Case, Subject
+from onnx_ops.validation import cuda
+from onnx_ops.validation.checks import parity
+from onnx_ops.validation.model_under_test import Case, Subject
+from onnx_ops.validation.process.sandbox import sandbox
 from tests.validation.models import found, network, parse
 
 HAS_CUDA = runtime.PROVIDERS["cuda"] in ort.get_available_providers()

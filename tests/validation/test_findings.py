@@ -10,7 +10,7 @@ import pytest
 import onnx_ops
 from graphs import classifier, recogniser, translator
 from onnx_ops import InputError, validate
-from onnx_ops.validation import sandbox
+from onnx_ops.validation.process import sandbox
 from onnx_ops.validation.reference.kernels import KERNELS
 from tests.validation.models import assert_clean, found, network, parse
 

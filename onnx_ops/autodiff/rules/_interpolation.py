@@ -7,7 +7,7 @@ import numpy as np
 
 from onnx_ops.autodiff.rules._pointwise import indicator
 from onnx_ops.graph import Size, Tensor, constant, op
-from onnx_ops.graph.idioms import count_of
+from onnx_ops.graph.helpers import count_of
 
 
 class Taps(NamedTuple):

@@ -7,7 +7,7 @@ import numpy as np
 
 from onnx_ops.graph import Node, Size, Tensor, arange, op, reshape_like, vector, zeros_like
 from onnx_ops.graph.builder import Operand, attach, output_facts, standard_node
-from onnx_ops.graph.idioms import count_of
+from onnx_ops.graph.helpers import count_of
 
 
 def positions_like(x: Tensor) -> Tensor:

@@ -3,14 +3,14 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from onnx_ops.autodiff.cotangents import add, or_zeros, zeros
 from onnx_ops.autodiff.registry import Cotangents, Gradients, vjp
-from onnx_ops.autodiff.saved_states import save_loop_states, save_scan_states
-from onnx_ops.autodiff.values import add, or_zeros, zeros
+from onnx_ops.autodiff.rules._saved_states import save_loop_states, save_scan_states
 from onnx_ops.autodiff.walk import influenced, pullback, wanted
 from onnx_ops.errors import GradientError
 from onnx_ops.graph import Node, Tensor, as_tensor, cond, loop, op, scan
 from onnx_ops.graph.nodes import Body
-from onnx_ops.graph.remake import replay
+from onnx_ops.graph.replay import replay
 
 
 def _wanted_captures(node: Node) -> list[Tensor]:

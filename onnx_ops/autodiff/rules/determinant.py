@@ -3,7 +3,7 @@
 from onnx_ops.autodiff.registry import vjp
 from onnx_ops.autodiff.rules._pointwise import indicator, product_of_others
 from onnx_ops.graph import Node, Tensor, arange, cond, loop, op, reshape_like, zeros_like
-from onnx_ops.graph.idioms import assume_shape, count_of
+from onnx_ops.graph.helpers import assume_shape, count_of
 
 # Up to this size, a determinant for each element is faster than a loop.
 _SMALL = 6

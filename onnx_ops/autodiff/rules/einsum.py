@@ -8,8 +8,8 @@ from onnx_ops.autodiff.registry import Gradients, vjp
 from onnx_ops.autodiff.rules._pointwise import indicator
 from onnx_ops.autodiff.walk import wanted
 from onnx_ops.graph import Node, Tensor, arange, op
-from onnx_ops.graph.idioms import assume_shape
-from onnx_ops.graph.sizes import broadcast, unknown
+from onnx_ops.graph.helpers import assume_shape
+from onnx_ops.graph.shapes.symbols import broadcast, unknown
 
 Term = tuple[str, Tensor]
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from onnx_ops.autodiff.cotangents import or_zeros
 from onnx_ops.autodiff.registry import Gradients, vjp
-from onnx_ops.autodiff.values import or_zeros
 from onnx_ops.errors import GradientError
 from onnx_ops.graph import Node, Tensor, op, reshape_like, vector
 

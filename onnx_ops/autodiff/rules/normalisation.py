@@ -6,7 +6,7 @@ import numpy as np
 
 from onnx_ops.autodiff.broadcasting import unbroadcast
 from onnx_ops.autodiff.registry import Cotangents, Gradients, vjp
-from onnx_ops.autodiff.rules.conv import channel_sums
+from onnx_ops.autodiff.rules.conv.rules import channel_sums
 from onnx_ops.autodiff.walk import pullback
 from onnx_ops.graph import Node, Tensor, op, reshape_like
 from onnx_ops.graph.builder import all_outputs

@@ -12,7 +12,7 @@ from onnx_ops.autodiff.rules._pointwise import (
     ratio_unless_unused,
 )
 from onnx_ops.graph import Node, Size, Tensor, op, reshape_like, zeros_like
-from onnx_ops.graph.idioms import as_float, count_of
+from onnx_ops.graph.helpers import as_float, count_of
 
 
 def _restored(node: Node, reduced: Tensor) -> Tensor:

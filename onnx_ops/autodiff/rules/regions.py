@@ -6,7 +6,7 @@ from onnx_ops.autodiff.registry import lowering
 from onnx_ops.autodiff.rules._interpolation import Taps, linear_taps, read_taps
 from onnx_ops.autodiff.rules._pointwise import indicator
 from onnx_ops.graph import Node, Size, Tensor, arange, constant, op
-from onnx_ops.graph.idioms import as_float
+from onnx_ops.graph.helpers import as_float
 
 
 def _read_bins(x: Tensor, images: Tensor, rows: Taps, columns: Taps) -> tuple[Tensor, Tensor]:

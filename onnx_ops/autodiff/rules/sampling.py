@@ -9,7 +9,7 @@ from onnx_ops.autodiff.rules._interpolation import (
     nearest_taps,
 )
 from onnx_ops.graph import Node, Size, Tensor, arange, as_tensor, op, reshape_like
-from onnx_ops.graph.idioms import as_float, count_of
+from onnx_ops.graph.helpers import as_float, count_of
 
 _GRID_CUBIC_A = -0.75
 

@@ -1,7 +1,7 @@
 """ONNX's lists of tensors, which exporters use for `split`, `unbind` and appending in loops."""
 
+from onnx_ops.autodiff.cotangents import zeros
 from onnx_ops.autodiff.registry import Gradients, vjp
-from onnx_ops.autodiff.values import zeros
 from onnx_ops.graph import Node, Tensor, loop, op, zeros_like
 
 

@@ -8,8 +8,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_ops.errors import InputError, suggest
-from onnx_ops.graph.checks import opsets
-from onnx_ops.graph.files import ModelLike, load
+from onnx_ops.graph.files.checks import opsets
+from onnx_ops.graph.files.models import ModelLike, load
 from onnx_ops.validation.reference.kernels import widen
 from onnx_ops.validation.reference.steps import Body, Context, Frame, Step, Values, moved
 

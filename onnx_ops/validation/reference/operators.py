@@ -6,7 +6,7 @@ from typing import Any
 import onnx_ir as ir
 
 from onnx_ops.ops import OPERATORS
-from onnx_ops.ops.differentiation import DOMAIN
+from onnx_ops.ops.framework.differentiation import DOMAIN
 
 
 def operator_reference(node: ir.Node, attrs: Mapping[str, Any]) -> Callable[..., Any] | None:

@@ -15,7 +15,7 @@ import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
 
 from onnx_ops.errors import OnnxOpsError
-from onnx_ops.graph.checks import label, reads, subgraphs
+from onnx_ops.graph.files.checks import label, reads, subgraphs
 from onnx_ops.graph.schemas import RANDOM_OPS, attribute_defaults, find_schema, python_value
 from onnx_ops.validation.reference.kernels import KERNELS, Call, is_wide, widen
 from onnx_ops.validation.reference.operators import operator_reference

@@ -1,0 +1,182 @@
+"""Read models, and write files atomically."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+
+from onnx_ops.errors import InputError
+from onnx_ops.graph.files.checks import MAX_NESTING, check_and_sort
+from onnx_ops.graph.files.stored_data import (
+    check_readable,
+    check_tensors,
+    check_texts,
+    external_files,
+    stored_tensors,
+)
+
+FilePath = str | os.PathLike[str]
+ModelLike = FilePath | onnx.ModelProto | ir.Model
+
+# Protobuf stops at 2 GiB; this leaves room for the nodes.
+MAX_EMBEDDED_BYTES = 2**31 - 2**27
+# onnxruntime reads shapes and axes as it loads a model, and cannot if they are external.
+_MIN_EXTERNAL_BYTES = 1024
+
+
+def describe(model: ModelLike) -> str:
+    """What a message calls the model."""
+    return os.fspath(model) if isinstance(model, str | os.PathLike) else "the model"
+
+
+@contextmanager
+def naming(source: str) -> Iterator[None]:
+    """Start the message of each `InputError` with `source`."""
+    try:
+        yield
+    except InputError as error:
+        where = f"{source}: {error.node}" if error.node else source
+        raise InputError(error.cause, node=where, remedy=error.remedy) from error.__cause__
+
+
+def load(model: ModelLike) -> ir.Model:
+    """A private, checked, topologically sorted copy. External data is read only when used."""
+    if not isinstance(model, str | os.PathLike | onnx.ModelProto | ir.Model):
+        kind = type(model).__name__
+        raise InputError(f"a model is a path, a ModelProto or an onnx_ir.Model, not {kind}")
+    with naming(describe(model)):
+        if isinstance(model, ir.Model):
+            loaded = _clone(model)
+        elif isinstance(model, onnx.ModelProto):
+            copy = onnx.ModelProto()
+            copy.CopyFrom(model)
+            loaded = _deserialize(copy, Path.cwd())
+        else:
+            loaded = _deserialize(_parse(Path(model)), Path(model).absolute().parent)
+        check_and_sort(loaded)
+        check_tensors(loaded)
+    return loaded
+
+
+def _clone(model: ir.Model) -> ir.Model:
+    try:
+        return model.clone()
+    except (RuntimeError, ValueError):  # its nodes are out of order, or it is not valid
+        return _deserialize(to_proto(model), Path.cwd())
+
+
+def _parse(path: Path) -> onnx.ModelProto:
+    check_readable(path)
+    if path.stat().st_size >= 2**31:
+        raise InputError("it is not an ONNX model: those keep data over 2 GB in separate files")
+    try:
+        return onnx.load_model_from_string(path.read_bytes())
+    except DecodeError as error:
+        if "depth" in str(error).lower():
+            raise InputError(f"its subgraphs nest over {MAX_NESTING} levels deep") from error
+        raise InputError("it is not an ONNX model, or it is cut off or damaged") from error
+
+
+def _deserialize(proto: onnx.ModelProto, folder: Path) -> ir.Model:
+    if not proto.HasField("graph"):
+        raise InputError("it has no graph: it is not an ONNX model, or it is cut off")
+    check_texts(proto)
+    try:
+        model = ir.serde.deserialize_model(proto)
+    except Exception as error:  # onnx-ir wraps whatever went wrong, once for each level
+        root: BaseException = error
+        while root.__cause__ is not None:
+            root = root.__cause__
+        raise InputError(f"it is not valid ONNX: {str(root).split('. ')[0][:200]}") from error
+    for tensor in stored_tensors(model):
+        if isinstance(tensor, ir.ExternalTensor):
+            tensor.base_dir = folder
+    return model
+
+
+def weight_bytes(model: ir.Model) -> int:
+    return sum(t.nbytes for t in stored_tensors(model) if t.dtype != ir.DataType.STRING)
+
+
+def _check_writable(target: Path) -> None:
+    try:
+        if target.exists() and not target.is_file():
+            raise OSError(f"it is {'a folder' if target.is_dir() else 'not a regular file'}")
+        if not target.parent.is_dir():
+            raise OSError(f"there is no folder {target.parent}")
+        if not os.access(target if target.exists() else target.parent, os.W_OK):
+            raise OSError("it is read-only")
+    except OSError as error:
+        raise InputError(f"cannot write {target}: {error.strerror or error}") from error
+
+
+def refuse_overwrite(output: FilePath, model: ModelLike, *others: FilePath | None) -> None:
+    """Before any work: `output` can be written, and is none of the files that are read."""
+    _check_writable(Path(output))
+    written = [path for path in (Path(output), Path(f"{output}.data")) if path.exists()]
+    if not written:
+        return
+    named = [Path(path) for path in (model, *others) if isinstance(path, str | os.PathLike)]
+    for source in [*named, *external_files(load(model))]:
+        if source.exists() and any(map(source.samefile, written)):
+            raise InputError(
+                f"writing {output} would overwrite the input {source}",
+                remedy="Choose another output file",
+            )
+
+
+@contextmanager
+def atomic_write(path: FilePath) -> Iterator[Path]:
+    """Yield a scratch path of the same name. What is written there replaces `path` on success.
+
+    Files written beside the scratch path, such as external data, move along with it.
+    """
+    target = Path(path)
+    _check_writable(target)
+    try:
+        with tempfile.TemporaryDirectory(prefix=".partial-", dir=target.parent) as folder:
+            yield Path(folder, target.name)
+            files = sorted(Path(folder).iterdir(), key=lambda file: file.name == target.name)
+            for file in files:  # a full disk may show only now, so nothing is replaced yet
+                with file.open("rb+") as written:
+                    os.fsync(written.fileno())
+                if target.is_file():
+                    shutil.copymode(target, file)
+            for file in files:
+                file.replace(target.parent / file.name)
+    except OSError as error:
+        raise InputError(f"cannot write {target}: {error.strerror or error}") from error
+
+
+def save(model: onnx.ModelProto | ir.Model, path: FilePath, *, external_data: bool = False) -> None:
+    """Write a model atomically. On request, or past 2 GB, its weights go to `<path>.data`."""
+    if not isinstance(model, onnx.ModelProto | ir.Model):
+        raise InputError(f"only a ModelProto or an onnx_ir.Model can be saved, not {model!r}")
+    as_ir = ir.from_proto(model) if isinstance(model, onnx.ModelProto) else model
+    with atomic_write(path) as scratch:
+        if external_data or weight_bytes(as_ir) > MAX_EMBEDDED_BYTES:
+            ir.save(
+                as_ir,
+                scratch,
+                format="protobuf",
+                external_data=f"{scratch.name}.data",
+                size_threshold_bytes=_MIN_EXTERNAL_BYTES,
+                convert_attributes=True,
+            )
+        else:
+            scratch.write_bytes(to_proto(model).SerializeToString())
+
+
+def to_proto(model: onnx.ModelProto | ir.Model) -> onnx.ModelProto:
+    """A proto that holds all of its weights, also those that came from external data."""
+    if isinstance(model, onnx.ModelProto):
+        return model
+    if external_files(model):
+        model = ir.external_data.load_to_model(model.clone())
+    return ir.to_proto(model)

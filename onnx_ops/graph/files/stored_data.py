@@ -1,0 +1,103 @@
+"""Check that a model's tensors and texts can be read, without reading external data."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from onnx_ops.errors import InputError
+from onnx_ops.graph.files.checks import every_node, subgraphs
+
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def check_readable(path: Path) -> None:
+    """Refuse what is plainly not the file that the user meant."""
+    try:
+        if path.exists() and not path.is_file():
+            raise InputError(f"it is {'a folder, ' if path.is_dir() else ''}not a file")
+        with path.open("rb") as file:
+            start = file.read(len(_LFS_POINTER))
+    except OSError as error:
+        raise InputError(f"cannot read it: {error.strerror or error}") from error
+    if not start:
+        raise InputError("the file is empty")
+    if start == _LFS_POINTER:
+        raise InputError("it is only a Git LFS pointer", remedy="Fetch it with `git lfs pull`")
+
+
+def stored_tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
+    """Initializers and tensor attributes, at any depth."""
+    graphs = [model.graph]
+    for node in every_node(model):
+        graphs += subgraphs(node)
+        for attr in node.attributes.values():
+            if attr.ref_attr_name is None and attr.type == ir.AttributeType.TENSOR:
+                yield attr.value
+    for graph in graphs:
+        yield from (x.const_value for x in graph.initializers.values() if x.const_value is not None)
+
+
+def external_files(model: ir.Model) -> set[Path]:
+    return {Path(x.path) for x in stored_tensors(model) if isinstance(x, ir.ExternalTensor)}
+
+
+def check_tensors(model: ir.Model) -> None:
+    for tensor in stored_tensors(model):
+        try:
+            if min(tensor.shape.numpy(), default=0) < 0 or not tensor.dtype:
+                raise ValueError("no type or shape")
+            if isinstance(tensor, ir.ExternalTensor):
+                _check_external(tensor)
+            elif isinstance(tensor, ir.serde.TensorProtoTensor | ir.StringTensor):
+                tensor.numpy()
+        except InputError:
+            raise
+        except (ValueError, TypeError, AssertionError, OverflowError, MemoryError) as error:
+            cause = f"the data of the tensor {tensor.name!r} does not fit its type and shape"
+            raise InputError(cause) from error
+
+
+def _check_external(tensor: ir.ExternalTensor) -> None:
+    where, path = f"its external data {os.fspath(tensor.location)!r}", Path(tensor.path)
+    if not path.resolve().is_relative_to(Path(tensor.base_dir).resolve()):
+        raise InputError(
+            f"{where} lies outside the model's folder",
+            remedy="Keep the model and its data in one folder, as files and not as links",
+        )
+    try:
+        check_readable(path)
+    except InputError as error:
+        cause = f"{where}: {error.cause}" if path.exists() else f"{where} is missing"
+        raise InputError(cause, remedy=error.remedy) from error
+    status, offset = path.stat(), tensor.offset or 0
+    if status.st_nlink > 1:  # onnx-ir would refuse it later, as it reads the data
+        raise InputError(f"{where} is a hard link", remedy="Replace it with a copy")
+    if offset < 0 or tensor.length not in (None, tensor.nbytes):
+        raise ValueError("no such range")
+    if offset + tensor.nbytes > status.st_size:
+        raise InputError(f"{where} is cut off before the end of the tensor {tensor.name!r}")
+
+
+def check_texts(message: onnx.ModelProto) -> None:
+    """Protobuf hands back bytes for a text field that is not UTF-8, and nothing expects that."""
+    pending: list[Any] = [message]
+    while pending:
+        item = pending.pop()
+        if isinstance(item, onnx.TensorProto):  # listing its fields would copy its data
+            pending += item.external_data
+            texts: list[Any] = [item.name, item.doc_string]
+        else:
+            texts = []
+            for field, value in item.ListFields():
+                if field.type == field.TYPE_MESSAGE:
+                    pending += [value] if hasattr(value, "ListFields") else value
+                elif field.type == field.TYPE_STRING:
+                    texts += [value] if isinstance(value, str | bytes) else value
+        if isinstance(item, onnx.GraphProto) and item.sparse_initializer:
+            raise InputError("sparse initializers are not supported", remedy="Store them dense")
+        if damaged := [text for text in texts if isinstance(text, bytes)]:
+            raise InputError(f"it is damaged: the text {damaged[0][:40]!r} is not UTF-8")

@@ -1,0 +1,71 @@
+"""Short combinations of standard nodes that operators and gradient rules share."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from onnx_ops.graph.builder import Size, Tensor, as_tensor, op, vector
+from onnx_ops.graph.shapes.symbols import Shape
+
+
+def full(shape: Tensor | Iterable[Size], value: float, dtype: DTypeLike) -> Tensor:
+    sizes = shape if isinstance(shape, Tensor) else vector(*shape)
+    return op.ConstantOfShape(sizes, value=np.array([value], dtype))
+
+
+def zeros_like(x: Tensor) -> Tensor:
+    return full(op.Shape(x), 0, x.dtype)
+
+
+def reshape_like(x: Tensor, like: Tensor) -> Tensor:
+    return op.Reshape(x, op.Shape(like), allowzero=1)
+
+
+def arange(count: Size) -> Tensor:
+    return op.Range(as_tensor(0), count, 1)
+
+
+def count_of(sizes: Iterable[Size]) -> Size:
+    """The product of `sizes`: an `int` if they all are."""
+    static = 1
+    dynamic: Tensor | None = None
+    for size in sizes:
+        if isinstance(size, int):
+            static *= size
+        else:
+            dynamic = size if dynamic is None else dynamic * size
+    if dynamic is None:
+        return static
+    return dynamic if static == 1 else dynamic * static
+
+
+def as_float(size: Size, like: Tensor) -> Tensor | float:
+    """A size, ready for arithmetic with `like`."""
+    return float(size) if isinstance(size, int) else size.astype(like.dtype)
+
+
+def assume_shape(x: Tensor, shape: Shape | None) -> Tensor:
+    """`x`, with a shape that the caller knows it to have. Costs no node in the exported file."""
+    result = op.Identity(x)
+    if shape is not None:
+        result.facts = replace(result.facts, shape=shape)
+    return result
+
+
+def fails_if(violations: Tensor, message: str) -> Tensor:
+    """An int64 scalar 0, whose computation stops the run if any of `violations` is true.
+
+    ONNX has no assertion, but onnxruntime names the node when a Reshape fails.
+    """
+    one_element = violations.astype(np.int64).sum() + [1]  # noqa: RUF005
+    zero = op.Reshape(as_tensor([0]), one_element)
+    assert zero.node is not None
+    zero.node.name = message
+    return zero.sum()
+
+
+def guarded(x: Tensor, violations: Tensor, message: str) -> Tensor:
+    """`x`, computed only if none of `violations` is true. It is copied, so guard small tensors."""
+    return x + fails_if(violations, message).astype(x.dtype)

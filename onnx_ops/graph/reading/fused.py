@@ -1,0 +1,149 @@
+"""onnxruntime's own fused operators, restated in standard ones as a model is read."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from onnx_ops.errors import GraphError
+from onnx_ops.graph.builder import Operator, Tensor, all_outputs, op
+from onnx_ops.graph.helpers import arange, full, zeros_like
+from onnx_ops.graph.nodes import Node
+from onnx_ops.graph.reading import fused_attention
+
+_MICROSOFT = "com.microsoft"
+_SKIP_EPSILON = 1e-12
+# The attributes that FusedConv's `activation_params` stand for.
+_ACTIVATION_PARAMETERS = {"LeakyRelu": ["alpha"], "HardSigmoid": ["alpha", "beta"]}
+
+
+def lower(node: Node, outputs: int) -> list[Tensor] | None:
+    """At least `outputs` tensors that replace the node's, or `None` if it has to stay as it is."""
+    if (restate := LOWERINGS.get((node.domain, node.op_type))) is None:
+        return None
+    try:
+        results = restate(node)
+    except (GraphError, KeyError, ValueError):  # a form that we lack, or a malformed node
+        return None
+    return results if len(results) >= outputs else None
+
+
+def _plus(x: Tensor, addend: Tensor | None) -> Tensor:
+    return x if addend is None else x + addend
+
+
+def _gelu(node: Node) -> list[Tensor]:
+    x = _plus(node.input, node.optional(1))
+    return [x * (op.Erf(x / math.sqrt(2)) + 1) * 0.5]
+
+
+def _fast_gelu(node: Node) -> list[Tensor]:
+    x = _plus(node.input, node.optional(1))
+    return [x * 0.5 * (op.Tanh((x + x**3 * 0.044715) * math.sqrt(2 / math.pi)) + 1)]
+
+
+def _quick_gelu(node: Node) -> list[Tensor]:
+    x, alpha = node.input, node.attr("alpha", 1.702)
+    return [x * op.Sigmoid(x if alpha == 1 else x * alpha)]
+
+
+def _fused_matmul(node: Node) -> list[Tensor]:
+    def arranged(x: Tensor, side: str) -> Tensor:
+        if node.attr(f"transBatch{side}"):
+            x = x.transpose(*range(1, x.rank - 1), 0, -1)
+        return x.swapaxes(-1, -2) if node.attr(f"trans{side}") and x.rank > 1 else x
+
+    a, b = node.operands
+    product, alpha = arranged(a, "A") @ arranged(b, "B"), node.attr("alpha", 1)
+    return [product if alpha == 1 else product * alpha]
+
+
+def _without_activation(node: Node) -> dict[str, Any]:
+    return {name: value for name, value in node.attrs.items() if "activation" not in name}
+
+
+def _fused_gemm(node: Node) -> list[Tensor]:
+    y = op.Gemm(*node.inputs, **_without_activation(node))
+    prefix = "activation_"
+    attrs = {k.removeprefix(prefix): v for k, v in node.attrs.items() if k.startswith(prefix)}
+    return [Operator(node.attr("activation", "Identity"))(y, **attrs)]
+
+
+def _fused_conv(node: Node) -> list[Tensor]:
+    y = _plus(op.Conv(*node.inputs[:3], **_without_activation(node)), node.optional(3))
+    name, numbers = node.attr("activation", "Identity"), node.attr("activation_params")
+    numbers = numbers if isinstance(numbers, list) else []
+    if name == "Clip":
+        return [op.Clip(y, *numbers)]
+    attrs = dict(zip(_ACTIVATION_PARAMETERS.get(name, []), numbers, strict=False))
+    return [Operator(name)(y, **attrs)]
+
+
+def _layer_norm(node: Node, x: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
+    return op.LayerNormalization(x, scale, bias, epsilon=node.attr("epsilon", _SKIP_EPSILON))
+
+
+def _rms_norm(x: Tensor, scale: Tensor, axis: int, epsilon: float) -> list[Tensor]:
+    """The result, and the reciprocal of the root mean square."""
+    axes = [-1] if axis == -1 else range(axis % x.rank, x.rank)
+    # In float16 the squares overflow.
+    wide = x.astype(np.float32) if x.dtype.itemsize < 4 else x
+    inverse = op.Reciprocal(op.Sqrt((wide * wide).mean(axes, keepdims=True) + epsilon))
+    return [(wide * inverse).astype(scale.dtype) * scale, inverse]
+
+
+def _simplified_layer_norm(node: Node) -> list[Tensor]:
+    x, scale = node.operands
+    return _rms_norm(x, scale, node.attr("axis", -1), node.attr("epsilon", 1e-5))
+
+
+def _skip_layer_norm(node: Node) -> list[Tensor]:
+    x, skip, scale = node.operands[:3]
+    total = _plus(x, node.optional(4)) + skip
+    y = _layer_norm(node, total, scale, node.optional(3))
+    assert y.node is not None
+    return [*all_outputs(y.node, 3), total]
+
+
+def _skip_simplified_layer_norm(node: Node) -> list[Tensor]:
+    x, skip, scale = node.operands[:3]
+    total = _plus(x, node.optional(3)) + skip
+    y, inverse = _rms_norm(total, scale, -1, node.attr("epsilon", _SKIP_EPSILON))
+    return [y, zeros_like(inverse), inverse, total]
+
+
+def _embed_layer_norm(node: Node) -> list[Tensor]:
+    tokens, segments, words, places, kinds, scale, bias, mask, positions = map(
+        node.optional, range(9)
+    )
+    if tokens is None or words is None or places is None or scale is None:
+        raise GraphError("an input is missing")
+    positions = arange(tokens.size(1)) if positions is None else positions
+    total = words[tokens] + places[positions]
+    if segments is not None and kinds is not None:
+        total = total + kinds[segments]
+    if mask is None:
+        lengths = full([tokens.size(0)], 0, np.int32)
+    else:
+        lengths = op.Equal(mask, 1).astype(np.int32).sum(1)
+    return [_layer_norm(node, total, scale, bias), lengths, total]
+
+
+# (domain, operator): the outputs of the standard nodes that replace it.
+LOWERINGS: dict[tuple[str, str], Callable[[Node], list[Tensor]]] = {
+    ("", "SimplifiedLayerNormalization"): _simplified_layer_norm,
+    (_MICROSOFT, "Attention"): fused_attention.self_attention,
+    (_MICROSOFT, "BiasGelu"): _gelu,
+    (_MICROSOFT, "EmbedLayerNormalization"): _embed_layer_norm,
+    (_MICROSOFT, "FastGelu"): _fast_gelu,
+    (_MICROSOFT, "FusedConv"): _fused_conv,
+    (_MICROSOFT, "FusedGemm"): _fused_gemm,
+    (_MICROSOFT, "FusedMatMul"): _fused_matmul,
+    (_MICROSOFT, "Gelu"): _gelu,
+    (_MICROSOFT, "MultiHeadAttention"): fused_attention.multi_head_attention,
+    (_MICROSOFT, "QuickGelu"): _quick_gelu,
+    (_MICROSOFT, "SkipLayerNormalization"): _skip_layer_norm,
+    (_MICROSOFT, "SkipSimplifiedLayerNormalization"): _skip_simplified_layer_norm,
+    (_MICROSOFT, "TransposeMatMul"): _fused_matmul,
+}

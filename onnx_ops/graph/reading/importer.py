@@ -1,0 +1,295 @@
+"""Bring an existing model into the builder, node by node."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from onnx_ops.errors import GraphError, InputError, suggest
+from onnx_ops.graph import control, replay
+from onnx_ops.graph.builder import Tensor, attach, op
+from onnx_ops.graph.files.models import ModelLike, load
+from onnx_ops.graph.nodes import Node, current_scope, next_serial
+from onnx_ops.graph.reading import fused
+from onnx_ops.graph.reading.upgrade import OLDEST_OPSET, upgrade
+from onnx_ops.graph.schemas import BASE_OPSET, python_value
+from onnx_ops.graph.shapes.tensor_info import Facts, facts_of_data, facts_of_type
+
+# Calls of these functions and of our own stay one node, for their rule's sake. Others are inlined.
+KEPT_FUNCTIONS: set[tuple[str, str]] = set()
+# What the outputs of a foreign node are, where the file does not say.
+FOREIGN_OUTPUTS: dict[tuple[str, str], Callable[[Node, Sequence[Facts]], Sequence[Facts]]] = {}
+
+
+@dataclass
+class Imported:
+    """A model as tensors.
+
+    `tensors` has every named value of the main graph, and the stored ones of its subgraphs.
+    `stored` gives the value in `source` behind each initializer and Constant node.
+    """
+
+    source: ir.Model
+    inputs: list[Tensor] = field(default_factory=list)
+    outputs: dict[str, Tensor] = field(default_factory=dict)
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    stored: dict[str, ir.Value] = field(default_factory=dict)
+
+    @property
+    def opset(self) -> int:
+        return max(BASE_OPSET, _opsets(self.source.opset_imports).get("", 0))
+
+
+def import_model(
+    model: ModelLike, bind: Mapping[str, Tensor] | None = None, prefix: str = ""
+) -> Imported:
+    """Read a model. `bind` replaces inputs or stored tensors; `prefix` starts every name."""
+    source = load(model)
+    return _Importer(Imported(source), bind or {}, prefix).read_main()
+
+
+def include(
+    model: ModelLike, inputs: Mapping[str, Tensor], *, prefix: str = ""
+) -> dict[str, Tensor]:
+    """Use an existing model as a part: feed it `inputs` by name, and get its outputs by name."""
+    graph = (source := load(model)).graph
+    declared = {str(value.name): _declared(value) for value in graph.inputs}
+    for name, tensor in inputs.items():
+        if name not in declared:
+            raise GraphError(f"the model has no input {name!r}", remedy=suggest(name, declared))
+        wanted = declared[name]
+        if wanted.dtype != tensor.dtype or control.conflict(wanted.shape, tensor.facts.shape):
+            raise GraphError(f"the model takes {Tensor(wanted, name=name)}, not {tensor}")
+    if missing := [
+        name for name in declared if name not in inputs and name not in graph.initializers
+    ]:
+        raise GraphError(f"the model also needs the input {missing[0]!r}")
+    return _Importer(Imported(source), inputs, prefix).read_main().outputs
+
+
+def import_function(
+    function: onnx.FunctionProto, inputs: Sequence[Tensor | None], attrs: Mapping[str, ir.Attr]
+) -> list[Tensor]:
+    """Make the nodes of a function's body, such as one from an operator's schema."""
+    body = ir.serde.deserialize_function(function)
+    empty = ir.Model(ir.Graph([], [], nodes=[]), ir_version=10)
+    return _Importer(Imported(empty), {}, "").inline(
+        body, attrs, _opsets(body.opset_imports), *inputs
+    )
+
+
+def _opsets(imports: Mapping[str, int]) -> dict[str, int]:
+    return {"" if domain == "ai.onnx" else domain: version for domain, version in imports.items()}
+
+
+def _declared(value: ir.Value) -> Facts:
+    return facts_of_type(ir.serde.serialize_value(value).type)
+
+
+@dataclass(frozen=True)
+class _Frame:
+    """Where a node is read: what it can see, and the attributes of the call that it is in."""
+
+    values: ChainMap[ir.Value, Tensor | None]
+    opsets: Mapping[str, int]
+    call_attrs: Mapping[str, ir.Attr] | None = None
+
+
+class _Importer:
+    def __init__(self, result: Imported, bind: Mapping[str, Tensor], prefix: str) -> None:
+        self.result, self.bind, self.prefix = result, bind, prefix
+        self.stored: dict[ir.Value, Tensor] = {}
+        graph = result.source.graph
+        self.main_values = {*graph.inputs, *graph.initializers.values()}
+        self.main_values.update(value for node in graph for value in node.outputs)
+        self.main_names = {value.name for value in self.main_values}
+
+    def read_main(self) -> Imported:
+        result, source = self.result, self.result.source
+        opsets = _opsets(source.opset_imports)
+        if opsets.get("", BASE_OPSET) < OLDEST_OPSET:
+            raise InputError(
+                f"the model's opset is {opsets['']}, and the oldest supported is {OLDEST_OPSET}",
+                remedy="Upgrade it with onnx.version_converter",
+            )
+        frame = _Frame(ChainMap(), opsets)
+        for value in source.graph.inputs:
+            name = str(value.name)
+            if value.const_value is not None:
+                frame.values[value] = tensor = self._store(value, value.const_value, frame)
+                # From IR 4 on, an initializer that is also an input is a default value.
+                if source.ir_version >= 4 and tensor.is_float and name not in self.bind:
+                    tensor.facts = replace(tensor.facts, known=None)
+                    result.inputs.append(tensor)
+            elif name in self.bind:
+                frame.values[value] = result.tensors[name] = self.bind[name]
+            else:
+                tensor = Tensor(_declared(value), name=self.prefix + name)
+                frame.values[value] = result.tensors[name] = tensor
+                result.inputs.append(tensor)
+        outputs = self._read_graph(source.graph, frame)
+        for value, tensor in zip(source.graph.outputs, outputs, strict=True):
+            result.outputs[str(value.name)] = tensor
+        return result
+
+    def _store(self, value: ir.Value, data: ir.TensorProtocol, frame: _Frame) -> Tensor:
+        """The tensor for an initializer or a Constant node. Inside a function it is a literal."""
+        if frame.call_attrs is not None:
+            return Tensor(facts_of_data(data), data=data)
+        if value not in self.stored:
+            name, copies = str(value.name), 1
+            # Sibling subgraphs may use one name for different weights.
+            while value not in self.main_values and (
+                name in self.main_names or name in self.result.stored
+            ):
+                copies += 1
+                name = f"{value.name}#{copies}"
+            tensor = self.bind.get(name)
+            if tensor is None:
+                tensor = Tensor(facts_of_data(data), name=self.prefix + name, data=data)
+            self.stored[value] = self.result.tensors[name] = tensor
+            self.result.stored[name] = value
+        return self.stored[value]
+
+    def _read_graph(self, graph: ir.Graph | ir.Function, frame: _Frame) -> list[Tensor]:
+        if isinstance(graph, ir.Graph):
+            for value in graph.initializers.values():
+                if value.const_value is not None and value not in frame.values:
+                    frame.values[value] = self._store(value, value.const_value, frame)
+        for node in graph:
+            self._read_node(node, frame)
+        outputs = [self._look_up(value, frame, "an output") for value in graph.outputs]
+        return [tensor for tensor in outputs if tensor is not None]
+
+    def _look_up(self, value: ir.Value | None, frame: _Frame, reader: str) -> Tensor | None:
+        if value is None or not value.name:
+            return None
+        if value not in frame.values:
+            names = (str(known.name) for known in frame.values)
+            raise InputError(
+                f"nothing makes {value.name!r}", node=reader, remedy=suggest(value.name, names)
+            )
+        return frame.values[value]
+
+    def _read_subgraph(self, graph: ir.Graph, frame: _Frame, *inputs: Tensor) -> list[Tensor]:
+        if len(inputs) != len(graph.inputs):
+            raise InputError(
+                f"the subgraph {graph.name!r} takes {len(graph.inputs)} inputs, not {len(inputs)}"
+            )
+        values = frame.values.new_child(dict(zip(graph.inputs, inputs, strict=True)))
+        return self._read_graph(graph, replace(frame, values=values))
+
+    def inline(
+        self,
+        function: ir.Function,
+        attrs: Mapping[str, ir.Attr],
+        opsets: Mapping[str, int],
+        *inputs: Tensor | None,
+    ) -> list[Tensor]:
+        defaults = {
+            name: attr for name, attr in function.attributes.items() if attr.value is not None
+        }
+        values = dict.fromkeys(function.inputs) | dict(zip(function.inputs, inputs, strict=False))
+        opsets = {**_opsets(function.opset_imports), **opsets}
+        return self._read_graph(function, _Frame(ChainMap(values), opsets, {**defaults, **attrs}))
+
+    def _read_node(self, source: ir.Node, frame: _Frame) -> None:
+        attrs: dict[str, ir.Attr] = {}
+        for name, attr in source.attributes.items():
+            if attr.ref_attr_name is None:
+                attrs[name] = attr
+            elif attr.ref_attr_name in (frame.call_attrs or {}):
+                attrs[name] = (frame.call_attrs or {})[attr.ref_attr_name]
+        wanted = list(source.outputs)
+        while wanted and not wanted[-1].name:
+            wanted.pop()
+        if not wanted:
+            return
+        if source.op_type == "Constant" and not source.domain:
+            frame.values[wanted[0]] = self._store(wanted[0], _constant_data(source, attrs), frame)
+            return
+        reader = f"{source.op_type} {source.name!r}"
+        inputs = [self._look_up(value, frame, reader) for value in source.inputs]
+        start = next_serial()
+        outputs = self._make_node(source, inputs, attrs, wanted, frame)
+        if len(outputs) < len(wanted):
+            raise InputError(f"it has {len(outputs)} outputs, not {len(wanted)}", node=reader)
+        for value, tensor in zip(wanted, outputs, strict=False):
+            if tensor.node is not None and tensor.node.serial > start and not tensor.node.name:
+                tensor.node.name = self.prefix + source.name if source.name else None
+            if not value.name:
+                if tensor.node is not None and not tensor.node.bodies and not tensor.name:
+                    tensor.name = ""
+                continue
+            if frame.call_attrs is None:
+                fresh = tensor.node is not None and tensor.node.serial > start
+                if tensor.name or not fresh or tensor.scope is not current_scope.get():
+                    tensor = op.Identity(tensor)
+                tensor.name = self.prefix + value.name
+            if tensor.facts.shape is None and tensor.facts.container is None:
+                tensor.facts = replace(tensor.facts, shape=replay.rank_only(_declared(value)).shape)
+            frame.values[value] = tensor
+            if value in self.main_values:
+                self.result.tensors[value.name] = tensor
+
+    def _make_node(
+        self,
+        source: ir.Node,
+        inputs: list[Tensor | None],
+        attrs: dict[str, ir.Attr],
+        wanted: list[ir.Value],
+        frame: _Frame,
+    ) -> list[Tensor]:
+        domain, key = source.domain, (source.domain, source.op_type)
+        values: dict[str, Any] = {
+            name: partial(self._read_subgraph, attr.value, frame)
+            if attr.type == ir.AttributeType.GRAPH
+            else python_value(attr)
+            for name, attr in attrs.items()
+        }
+        if (function := self.result.source.functions.get(source.op_identifier())) is not None:
+            body = partial(self.inline, function, attrs, frame.opsets)
+            if key in KEPT_FUNCTIONS or domain == "onnx_ops":
+                return control.call(body, inputs, name=source.op_type, domain=domain, attrs=values)
+            return body(*inputs)
+        opset = frame.opsets.get(domain, 1 if domain else BASE_OPSET)
+        if any(attr.type == ir.AttributeType.GRAPH for attr in attrs.values()):
+            if source.op_type == "Scan" and opset < 9:
+                return replay.batched_scan(inputs, values)
+            outputs = replay.control_flow(source.op_type, inputs, values)
+            for tensor in outputs:
+                if tensor.node is not None and tensor.node.bodies:
+                    tensor.node.opset = max(tensor.node.opset, opset)
+            return outputs
+        name = self.prefix + source.name if source.name else None
+        node = Node(source.op_type, inputs, values, domain, opset, name)
+        if (lowered := fused.lower(node, len(wanted))) is not None:
+            return lowered
+        if not domain and (replacement := upgrade(node, len(wanted))) is not None:
+            return replacement
+        node.serial = next_serial()  # the upgrade may have made nodes that this one reads
+        replay.settle_input_rank(node)
+        declared = [_declared(value) for value in wanted]
+        if key in FOREIGN_OUTPUTS:
+            return attach(node, FOREIGN_OUTPUTS[key](node, declared))
+        if node.schema is not None:
+            declared += [Facts()] * (node.schema.min_output - len(declared))
+        return attach(node, replay.lenient_facts(node, declared))
+
+
+def _constant_data(node: ir.Node, attrs: Mapping[str, ir.Attr]) -> ir.TensorProtocol:
+    for name, attr in attrs.items():
+        if name == "value" and attr.type == ir.AttributeType.TENSOR:
+            return attr.as_tensor()
+        if name.startswith("value_string"):
+            return ir.StringTensor(np.array(attr.value, np.bytes_))
+        if name.startswith(("value_float", "value_int")):
+            return ir.Tensor(np.array(attr.value, np.float32 if "float" in name else np.int64))
+    raise InputError("it holds no dense value", node=f"Constant {node.name!r}")

@@ -1,0 +1,145 @@
+"""Make nodes that already exist, in a file or in another scope, again on new inputs."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from onnx_ops.errors import GraphError
+from onnx_ops.graph.builder import Tensor, attach, op, output_facts
+from onnx_ops.graph.control import INT64, Results, as_list, cond, loop, scan, trace, while_loop
+from onnx_ops.graph.nodes import Body, Node
+from onnx_ops.graph.shapes import symbols
+from onnx_ops.graph.shapes.symbols import Symbol
+from onnx_ops.graph.shapes.tensor_info import Facts
+
+
+def replay(
+    body: Body, inputs: Sequence[Tensor | None], swaps: Mapping[Tensor, Tensor] | None = None
+) -> list[Tensor]:
+    """Make the nodes of `body` again in the current scope. `swaps` replaces captured tensors."""
+    copies = dict(swaps or {})
+    copies |= {old: new for old, new in zip(body.inputs, inputs, strict=True) if new is not None}
+    for node in body.nodes:
+        copies.update(zip(node.outputs, _copy(node, copies), strict=True))
+    return [copies.get(output, output) for output in body.outputs]
+
+
+def _copy(node: Node, copies: Mapping[Tensor, Tensor]) -> list[Tensor]:
+    inputs = [None if x is None else copies.get(x, x) for x in node.inputs]
+    if node.bodies:
+
+        def replaying(body: Body) -> Callable[..., Results]:
+            swaps = {x: copies[x] for x in body.captures if x in copies}
+            return lambda *placeholders: replay(body, placeholders, swaps)
+
+        attrs = {k: replaying(v) if isinstance(v, Body) else v for k, v in node.attrs.items()}
+        return control_flow(node.op_type, inputs, attrs)
+    copy = Node(node.op_type, inputs, node.attrs, node.domain, node.opset, node.name, node.function)
+    outputs = attach(copy, lenient_facts(copy, [x.facts for x in node.outputs]))
+    for old, new in zip(node.outputs, outputs, strict=True):
+        new.name = "" if old.name == "" else None
+    return outputs
+
+
+def rank_only(facts: Facts) -> Facts:
+    """Sizes that a file declares inside its graph are often those of the export example."""
+    return replace(facts, known=None, shape=facts.shape and symbols.unknown(len(facts.shape)))
+
+
+def settle_input_rank(node: Node) -> None:
+    """Some nodes run on only one rank, which settles it where, say, an If left it open."""
+    if node.domain or not node.operands:
+        return
+    x, weight = node.input, node.optional(1)
+    if x.facts.shape is not None or x.facts.container is not None or x.scope is not node.scope:
+        return
+    rank = {"Gemm": 2, "RNN": 3, "GRU": 3, "LSTM": 3}.get(node.op_type)
+    if node.op_type == "Transpose" and "perm" in node.attrs:
+        rank = len(node.attrs["perm"])
+    elif "kernel_shape" in node.attrs:
+        rank = len(node.attrs["kernel_shape"]) + 2
+    elif node.op_type in ("Conv", "ConvTranspose") and weight is not None and weight.facts.shape:
+        rank = weight.rank
+    if rank is not None:
+        x.facts = replace(x.facts, shape=symbols.unknown(rank))
+
+
+def lenient_facts(node: Node, declared: Sequence[Facts]) -> list[Facts]:
+    """Infer an existing node's outputs, and take only types and ranks from `declared`."""
+    ranks = [rank_only(facts) for facts in declared]
+    if node.function is not None:
+        static = [
+            f.shape and tuple(d if isinstance(d, int) else Symbol() for d in f.shape)
+            for f in declared
+        ]
+        return [replace(facts, shape=shape) for facts, shape in zip(ranks, static, strict=True)]
+    if node.domain and node.schema is None:
+        return ranks
+    try:
+        inferred = output_facts(node, len(declared))
+    except GraphError:
+        if node.scope.parent is None and node.op_type != "Range":
+            raise
+        # A branch that is never taken may have shapes that could never run, and onnxruntime lets
+        # Range take vectors of one element.
+        blind = [
+            x if x is None else Tensor(replace(x.facts, shape=None, known=None))
+            for x in node.inputs
+        ]
+        inferred = output_facts(replace(node, inputs=blind), len(declared))
+    return [
+        fallback
+        if facts.dtype is None and facts.container is None
+        else replace(facts, shape=fallback.shape)
+        if facts.shape is None and facts.container is None
+        else facts
+        for facts, fallback in zip(inferred, ranks, strict=True)
+    ]
+
+
+def control_flow(
+    op_type: str, inputs: Sequence[Tensor | None], attrs: Mapping[str, Any]
+) -> list[Tensor]:
+    """A node with subgraphs, from its ONNX inputs and attributes. Each subgraph is a callable."""
+    rest = dict(attrs)
+    present = [x for x in inputs if x is not None]
+    match op_type:
+        case "If":
+            if (taken := present[0].constant) is not None:
+                return as_list(rest["then_branch" if taken.item() else "else_branch"]())
+            return cond(present[0], rest["then_branch"], rest["else_branch"])
+        case "Loop":
+            limit, condition, *states = [*inputs, None, None][: max(2, len(inputs))]
+            return while_loop(rest["body"], limit, condition, [x for x in states if x is not None])
+        case "Scan":
+            split = len(present) - rest.pop("num_scan_inputs")
+            return scan(rest.pop("body"), present[:split], present[split:], **rest)
+        case "SequenceMap":
+            return _sequence_map(rest["body"], present)
+    raise GraphError(f"subgraphs are supported in If, Loop, Scan and SequenceMap, not {op_type}")
+
+
+def _sequence_map(step: Callable[..., Results], inputs: Sequence[Tensor]) -> list[Tensor]:
+    def at(index: Tensor) -> list[Tensor]:
+        items = (x if x.facts.container is None else op.SequenceAt(x, index) for x in inputs)
+        return as_list(step(*items))
+
+    def append(index: Tensor, *results: Tensor) -> list[Tensor]:
+        return [op.SequenceInsert(*pair) for pair in zip(results, at(index), strict=True)]
+
+    types = [
+        x.facts.type_proto().tensor_type.elem_type for x in trace(at, [Facts(INT64, ())]).outputs
+    ]
+    return loop(append, op.SequenceLength(inputs[0]), [op.SequenceEmpty(dtype=t) for t in types])
+
+
+def batched_scan(inputs: Sequence[Tensor | None], attrs: Mapping[str, Any]) -> list[Tensor]:
+    """Scan of opset 8, where every input and output has a batch axis in front."""
+    lengths, *batches = inputs
+    if lengths is not None:
+        raise GraphError(
+            "Scan-8 with `sequence_lens` is not supported", remedy="Use opset 9 or later"
+        )
+    inner = {"scan_input_directions" if k == "directions" else k: v for k, v in attrs.items()}
+    present = [x for x in batches if x is not None]
+    return scan(lambda *sample: control_flow("Scan", sample, inner), [], present)

@@ -1,0 +1,255 @@
+"""The types and shapes of one node's outputs: ONNX's own inference, sharpened with symbols."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+from onnx.defs import OpSchema
+
+from onnx_ops.errors import GraphError
+from onnx_ops.graph.schemas import onnx_attribute
+from onnx_ops.graph.shapes import symbols
+from onnx_ops.graph.shapes.known_values import items_of, known_value
+from onnx_ops.graph.shapes.symbols import Dim, Shape, Symbol
+from onnx_ops.graph.shapes.tensor_info import Facts, facts_of_type
+
+_BROADCASTING = frozenset(
+    (
+        "Add Sub Mul Div Pow Mod Max Min Sum Mean Where And Or Xor Equal Less LessOrEqual "
+        "Greater GreaterOrEqual"
+    ).split()
+)
+_WINDOWED = frozenset(["Conv", "MaxPool", "AveragePool", "LpPool"])
+_SAME_SHAPE = frozenset(["GroupNormalization", "MeanVarianceNormalization", "CumSum", "Pad"])
+
+
+def infer(
+    schema: OpSchema, opset: int, attrs: Mapping[str, Any], inputs: Sequence[Facts | None], n: int
+) -> list[Facts]:
+    """Facts about the `n` outputs. Raises `GraphError` if the node is invalid."""
+    if any(x is not None and x.dtype is None and x.container is None for x in inputs):
+        return [Facts(_fixed_type(schema))] * n
+    outputs = _onnx_inference(schema, opset, attrs, inputs, n)
+    if outputs[0].container is not None and not schema.domain:
+        return [_with_element_rank(outputs[0], schema.name, inputs)]
+    if schema.domain or not inputs or inputs[0] is None or inputs[0].container is not None:
+        return outputs
+    first = outputs[0]
+    _check_static_sizes(schema.name, attrs, inputs, first.shape)
+    if first.dtype is None and schema.name in _SAME_SHAPE:
+        first = Facts(inputs[0].dtype)
+    shape = _sharper_shape(schema.name, attrs, inputs, inputs[0].shape, first.shape)
+    first = replace(first, shape=first.shape if shape is None else shape)
+    if schema.name == "MaxPool":
+        return [replace(output, shape=first.shape) for output in outputs]
+    if n == 1:
+        first = replace(first, known=known_value(schema.name, attrs, inputs, first))
+    return [first, *outputs[1:]]
+
+
+def _check_static_sizes(
+    op_type: str, attrs: Mapping[str, Any], inputs: Sequence[Facts | None], result: Shape | None
+) -> None:
+    """Mistakes that ONNX's inference lets through, though no run could succeed."""
+    source = None if inputs[0] is None else inputs[0].shape
+    if source is None or result is None or len(inputs) < 2 or inputs[1] is None:
+        return
+    if op_type == "Reshape":
+        before, after = symbols.product(source), symbols.product(result)
+        if isinstance(before, int) and isinstance(after, int) and before != after:
+            raise GraphError(f"{before} elements cannot be reshaped to {list(result)}")
+    if op_type == "Gather" and (indices := inputs[1].constant) is not None:
+        size = source[attrs.get("axis", 0)]
+        if isinstance(size, int) and ((indices < -size) | (indices >= size)).any():
+            raise GraphError(f"the index {indices} is out of range for an axis of {size}")
+
+
+def _with_element_rank(output: Facts, op_type: str, inputs: Sequence[Facts | None]) -> Facts:
+    """A sequence keeps only its elements' rank, since a loop may add ones of other sizes."""
+    assert output.container is not None
+    if not output.container.HasField("sequence_type"):
+        return output
+    element = inputs[1] if op_type == "SequenceInsert" else None
+    element = element or facts_of_type(output.container.sequence_type.elem_type)
+    element = Facts(output.dtype, element.shape and symbols.unknown(len(element.shape)))
+    return replace(output, container=onnx.helper.make_sequence_type_proto(element.type_proto()))
+
+
+def _fixed_type(schema: OpSchema) -> Any:
+    """The output type of an operator that has only one, such as Shape or Less."""
+    types = list(schema.outputs[0].types)
+    return {
+        "tensor(int64)": ir.DataType.INT64.numpy(),
+        "tensor(bool)": ir.DataType.BOOL.numpy(),
+    }.get(types[0] if len(types) == 1 else "")
+
+
+def _onnx_inference(
+    schema: OpSchema, opset: int, attrs: Mapping[str, Any], inputs: Sequence[Facts | None], n: int
+) -> list[Facts]:
+    given = {f"input_{i}": facts for i, facts in enumerate(inputs) if facts is not None}
+    node = onnx.NodeProto(
+        op_type=schema.name,
+        domain=schema.domain,
+        input=["" if facts is None else f"input_{i}" for i, facts in enumerate(inputs)],
+        output=[f"output_{i}" for i in range(n)],
+    )
+    names: dict[Symbol, str] = {}
+    types = {name: facts.type_proto(names) for name, facts in given.items()}
+    data = {
+        name: onnx.numpy_helper.from_array(value)
+        for name, facts in given.items()
+        if (value := facts.constant) is not None
+    }
+    imports = [onnx.helper.make_opsetid(schema.domain, opset)]
+    try:
+        for name, value in attrs.items():
+            node.attribute.append(ir.serde.serialize_attribute(onnx_attribute(name, value, schema)))
+        found = onnx.shape_inference.infer_node_outputs(schema, node, types, data, None, imports)
+    except GraphError:
+        raise
+    except Exception as error:  # the C++ side raises a dozen unrelated classes
+        raise GraphError(str(error).strip().rstrip(".")) from error
+    by_name = {name: symbol for symbol, name in names.items()}
+    return [facts_of_type(found.get(name, onnx.TypeProto()), by_name) for name in node.output]
+
+
+def _sharper_shape(
+    op_type: str,
+    attrs: Mapping[str, Any],
+    inputs: Sequence[Facts | None],
+    source: Shape | None,
+    inferred: Shape | None,
+) -> Shape | None:
+    """The first output's shape, where more can be proven than ONNX found."""
+    shapes = [facts.shape for facts in inputs if facts is not None and facts.shape is not None]
+    complete = len(shapes) == sum(facts is not None for facts in inputs)
+    second = inputs[1] if len(inputs) > 1 else None
+    if op_type == "Reshape":
+        return _reshaped(source, items_of(second), bool(attrs.get("allowzero")))
+    if op_type == "ConstantOfShape":
+        return _as_shape(inputs[0])
+    if op_type == "Range":
+        start, limit, step = (items_of(facts) for facts in inputs)
+        counts_up = start is not None and step is not None and start == 0 and step == 1
+        if counts_up and limit is not None and isinstance(limit.item(), Symbol):
+            return (limit.item(),)
+    if source is None:
+        return None
+    if op_type in _BROADCASTING:
+        return symbols.broadcast(shapes) if complete else None
+    if op_type == "ConvTranspose" and complete:
+        channels = symbols.product([shapes[1][1], attrs.get("group", 1)])
+        certain = inferred is not None and attrs.get("auto_pad", "NOTSET") == "NOTSET"
+        return (
+            source[0],
+            channels,
+            *(inferred if certain and inferred else symbols.unknown(len(source)))[2:],
+        )
+    if op_type in _WINDOWED and complete:
+        kernel = attrs.get("kernel_shape") or shapes[1][2:]
+        channels = shapes[1][0] if op_type == "Conv" else source[1]
+        inferred = inferred or (source[0], channels, *symbols.unknown(len(kernel)))
+        return (*inferred[:2], *_window_counts(source[2:], kernel, attrs, inferred[2:]))
+    if op_type == "MatMul" and inferred is not None and min(map(len, shapes)) >= 2:
+        return (*symbols.broadcast([shape[:-2] for shape in shapes]), *inferred[-2:])
+    if op_type == "Expand" and (target := _as_shape(second)) is not None:
+        return symbols.broadcast([source, target])
+    if op_type == "Einsum" and inferred is not None and len(inputs) > 1:
+        # ONNX takes each letter's first size, which may be a 1 that is broadcast.
+        return tuple(dim if isinstance(dim, int) and dim != 1 else Symbol() for dim in inferred)
+    if op_type == "Resize" and inferred is not None and len(inputs) < 4:
+        # onnxruntime multiplies by a scale in float32, and can round to another size than ONNX.
+        scales = None if inputs[-1] is None else inputs[-1].constant
+        if scales is None or (scales % 1).any():
+            return tuple(a if a == b else Symbol() for a, b in zip(source, inferred, strict=True))
+    if op_type == "Flatten":
+        axis = attrs.get("axis", 1)
+        return symbols.product(source[:axis]), symbols.product(source[axis:])
+    if op_type == "Slice":
+        return _sliced(source, inputs, inferred)
+    if inferred is None:
+        return _rank_only(op_type, attrs, source, second)
+    return None
+
+
+def _as_shape(facts: Facts | None) -> Shape | None:
+    items = items_of(facts)
+    return None if items is None else tuple(Symbol() if x is None else x for x in items.flat)
+
+
+def _reshaped(source: Shape | None, target: Any, allow_zero: bool) -> Shape | None:
+    if target is None:
+        return None
+    dims: list[Dim | None] = [None if item == -1 else item for item in target.flat]
+    for axis, dim in enumerate(dims):
+        if dim == 0 and not allow_zero:
+            dims[axis] = source[axis] if source is not None and axis < len(source) else None
+    if source is not None and dims.count(None) == 1:
+        dims[dims.index(None)] = symbols.quotient(source, [dim for dim in dims if dim is not None])
+    return tuple(Symbol() if dim is None else dim for dim in dims)
+
+
+def _window_counts(
+    source: Shape, kernel: Sequence[Dim], attrs: Mapping[str, Any], inferred: Shape
+) -> list[Dim]:
+    rank = len(source)
+    pads = attrs.get("pads") or [0] * 2 * rank
+    strides, dilations = (attrs.get(name) or [1] * rank for name in ("strides", "dilations"))
+    mode = attrs.get("auto_pad", "NOTSET")
+    counts: list[Dim] = []
+    for axis, (size, taps) in enumerate(zip(source, kernel, strict=True)):
+        # With these, onnxruntime's size and the schema's can differ by one.
+        disputed = attrs.get("ceil_mode") or (mode.startswith("SAME") and dilations[axis] > 1)
+        if disputed or isinstance(taps, Symbol):
+            counts.append(Symbol())
+        elif isinstance(size, int):
+            counts.append(inferred[axis])
+        else:
+            padding = pads[axis] + pads[axis + rank] if mode == "NOTSET" else 0
+            lost = 0 if mode.startswith("SAME") else (taps - 1) * dilations[axis] - padding
+            recipe = ("windows", lost, strides[axis])
+            counts.append(size if recipe[1:] == (0, 1) else symbols.derived([size], recipe))
+    return counts
+
+
+def _runs_back_to_the_start(inputs: Sequence[Facts | None]) -> bool:
+    """With a negative step, onnxruntime reads the largest integer as "no end"; ONNX does not."""
+    ends, steps = (None if x is None else x.constant for x in [*inputs, None, None][2:5:2])
+    if ends is None or steps is None:
+        return False
+    return bool(((steps < 0) & (ends >= 2**31 - 1)).any())
+
+
+def _sliced(source: Shape, inputs: Sequence[Facts | None], inferred: Shape | None) -> Shape | None:
+    """Axes that a Slice does not name keep their size, even if its bounds are dynamic."""
+    if _runs_back_to_the_start(inputs):
+        inferred = None
+    if len(inputs) < 4 or inputs[3] is None or (axes := inputs[3].constant) is None or not source:
+        return inferred or symbols.unknown(len(source))
+    cut = {int(axis) % len(source) for axis in axes.flat}
+    inferred = inferred or symbols.unknown(len(source))
+    return tuple(inferred[axis] if axis in cut else dim for axis, dim in enumerate(source))
+
+
+def _rank_only(
+    op_type: str, attrs: Mapping[str, Any], source: Shape, axes: Facts | None
+) -> Shape | None:
+    """ONNX gives up on the rank when axes or pads are run-time inputs, though it is certain."""
+    if op_type in _SAME_SHAPE - {"Pad"}:
+        return source
+    reduces = op_type.startswith("Reduce")
+    if op_type in ("Pad", "Tile", "Resize", "TopK") or (reduces and attrs.get("keepdims", 1)):
+        return symbols.unknown(len(source))
+    items = items_of(axes)
+    if items is None:
+        return None
+    if op_type == "Unsqueeze":
+        return symbols.unknown(len(source) + items.size)
+    if items.size and (reduces or op_type == "Squeeze"):
+        return symbols.unknown(len(source) - items.size)
+    if reduces:
+        return source if attrs.get("noop_with_empty_axes") else ()
+    return None

@@ -1,0 +1,292 @@
+"""Turn tensors into an ONNX model that holds just the nodes that they need."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+import onnx
+import onnx_ir as ir
+
+from onnx_ops.errors import GraphError
+from onnx_ops.graph.builder import Tensor
+from onnx_ops.graph.nodes import MAIN, Body, Node, Scope, ancestors
+from onnx_ops.graph.schemas import BASE_OPSET, IR_VERSION, onnx_attribute
+from onnx_ops.graph.shapes.symbols import Symbol
+from onnx_ops.graph.shapes.tensor_info import Facts
+from onnx_ops.graph.writing.simplify import Simplifier
+
+# These changed their meaning in the given opset, so an older node cannot sit in a newer file.
+_REDEFINED = {"DFT": 20, "GridSample": 20}
+
+
+def build(
+    inputs: Sequence[Tensor],
+    outputs: Mapping[str, Tensor],
+    *,
+    name: str = "main",
+    opset: int = BASE_OPSET,
+    metadata: Mapping[str, str] | None = None,
+) -> onnx.ModelProto:
+    """The model that computes `outputs`, by name, from `inputs`."""
+    return ir.to_proto(build_ir(inputs, outputs, name=name, opset=opset, metadata=metadata))
+
+
+def build_ir(
+    inputs: Sequence[Tensor],
+    outputs: Mapping[str, Tensor],
+    *,
+    name: str = "main",
+    opset: int = BASE_OPSET,
+    metadata: Mapping[str, str] | None = None,
+    keep: Sequence[Tensor] = (),
+    ir_version: int = IR_VERSION,
+) -> ir.Model:
+    """As `build`, but weights are read only when saved. Those in `keep` stay even if unused."""
+    _check_interface(inputs, outputs)
+    nodes = ancestors(outputs.values())
+    shared = _Model(Simplifier(nodes), opset)
+    main = _Graph(shared, MAIN, _Names([*(str(x.name) for x in inputs), *outputs]), None)
+    graph = main.write(inputs, list(outputs.values()), list(outputs), keep)
+    graph.name = name
+    for node in shared.redefined:
+        if node.opset < _REDEFINED[node.op_type] <= shared.opsets[""]:
+            raise GraphError(
+                f"its meaning differs between opsets {node.opset} and {shared.opsets['']}",
+                node=str(node),
+                remedy="Convert the parts to one opset first",
+            )
+    graph.opset_imports.update(shared.opsets)
+    for function in shared.functions.values():
+        function.opset_imports.update(shared.opsets)
+    return ir.Model(
+        graph,
+        ir_version=max(ir_version, IR_VERSION),
+        producer_name="onnx_ops",
+        functions=list(shared.functions.values()),
+        metadata_props=dict(metadata or {}),
+    )
+
+
+def _check_interface(inputs: Sequence[Tensor], outputs: Mapping[str, Tensor]) -> None:
+    for tensor in inputs:
+        if not isinstance(tensor, Tensor) or tensor.node is not None or not tensor.name:
+            raise GraphError(f"{tensor!r} is not an input", remedy="Make it with graph.input")
+    if not isinstance(outputs, Mapping) or not outputs:
+        raise GraphError("`outputs` must map at least one name to a tensor")
+    for name, tensor in outputs.items():
+        if not isinstance(tensor, Tensor) or tensor.scope is not MAIN:
+            raise GraphError(f"the output {name!r} is not a tensor of the main graph")
+    passed_through = {x.name for x in inputs if outputs.get(str(x.name)) is x}
+    names = Counter([*(x.name for x in inputs), *(n for n in outputs if n not in passed_through)])
+    if repeated := [name for name, count in names.items() if count > 1]:
+        raise GraphError(f"two inputs or outputs are named {repeated[0]!r}")
+
+
+class _Names:
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self._taken = set(taken)
+        self._counts = Counter[str]()
+
+    def claim(self, wish: str) -> str:
+        name = wish
+        while name in self._taken:
+            self._counts[wish] += 1
+            name = f"{wish}_{self._counts[wish]}"
+        self._taken.add(name)
+        return name
+
+
+class _Model:
+    """What the graphs and functions of one model share."""
+
+    def __init__(self, simplify: Simplifier, opset: int) -> None:
+        self.simplify = simplify
+        self.opsets = {"": max(opset, BASE_OPSET)}
+        self.functions: dict[bytes, ir.Function] = {}
+        self.overloads = Counter[tuple[str, str]]()
+        self.redefined: list[Node] = []
+
+    def function(self, node: Node, body: Body, outputs: int) -> ir.Function:
+        """The function that `node` calls. Calls with equal bodies share one."""
+        writer = _Graph(self, body.scope, _Names(), None)
+        graph = writer.write(body.inputs[: len(node.inputs)], body.outputs[:outputs])
+        attrs = [ir.Attr(name, ir.AttributeType.UNDEFINED, None) for name in node.attrs]
+        function = ir.Function(node.domain, node.op_type, graph=graph, attributes=attrs)
+        key = ir.serde.serialize_function(function).SerializeToString()
+        if key not in self.functions:
+            earlier = self.overloads[node.domain, node.op_type]
+            self.overloads[node.domain, node.op_type] += 1
+            function.overload = str(earlier + 1) if earlier else ""
+            self.functions[key] = function
+        return self.functions[key]
+
+
+class _Graph:
+    """Writes the main graph, a subgraph or a function body."""
+
+    def __init__(self, model: _Model, scope: Scope, names: _Names, parent: "_Graph | None") -> None:
+        self.model, self.scope, self.names, self.parent = model, scope, names, parent
+        self.node_names: _Names = _Names() if parent is None else parent.node_names
+        self.values: dict[Tensor, ir.Value] = {}
+        self.nodes: list[ir.Node] = []
+        self.initializers: list[ir.Value] = []
+        self.weight_names: set[str] = set()
+        self.wishes: dict[Tensor, str] = {}
+        self.in_function: bool = scope is not MAIN if parent is None else parent.in_function
+
+    def write(
+        self,
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        output_names: Sequence[str] = (),
+        keep: Sequence[Tensor] = (),
+    ) -> ir.Graph:
+        results = [self.model.simplify(tensor) for tensor in outputs]
+        nodes, used = self._live(results)
+        for tensor in inputs:
+            name = str(tensor.name) if self.scope is MAIN else self.names.claim("argument")
+            self.values[tensor] = self._typed(ir.Value(name=name), tensor.facts)
+            if tensor.data is not None:
+                self._initialize(self.values[tensor], tensor.data)
+        for result, name in zip(results, output_names, strict=False):
+            if result.name == name or (result.node is not None and not result.name):
+                self.wishes.setdefault(result, name)
+        # Users' names are claimed before any that we make up.
+        for tensor in [*keep, *used, *(tensor for node in nodes for tensor in node.outputs)]:
+            if self.scope is MAIN and tensor.name and tensor not in self.values:
+                if tensor not in self.wishes:
+                    self.wishes[tensor] = self.names.claim(tensor.name)
+                if tensor.data is not None:
+                    self._value(tensor)
+        for node in nodes:
+            self._write_node(node, used)
+        written: list[ir.Value] = []
+        for index, (tensor, result) in enumerate(zip(outputs, results, strict=True)):
+            value = self._value(result)
+            if output_names:
+                ready = value.name == output_names[index]
+            else:
+                ready = result.node is not None and result.scope is self.scope
+            if not ready or value in written:
+                name = output_names[index] if output_names else self.names.claim("result")
+                value = self._append("Identity", [value], name)
+            written.append(self._typed(value, tensor.facts))
+        return ir.Graph(
+            [self.values[tensor] for tensor in inputs],
+            written,
+            nodes=self.nodes,
+            initializers=self.initializers,
+            name="body",
+        )
+
+    def _live(self, results: Sequence[Tensor]) -> tuple[list[Node], dict[Tensor, None]]:
+        """The nodes to write, in order, and the tensors that are read."""
+        used: dict[Tensor, None] = {}
+        nodes: set[Node] = set()
+        pending = list(results)
+        while pending:
+            tensor = pending.pop()
+            used[tensor] = None
+            node = tensor.node
+            if node is not None and node.scope is self.scope and node not in nodes:
+                nodes.add(node)
+                pending.extend(map(self.model.simplify, node.sources))
+        return sorted(nodes, key=self._position), used
+
+    def _position(self, node: Node) -> tuple[float, float]:
+        # A shape is read as soon as its tensor exists, so that the tensor can be freed.
+        if node.op_type in ("Shape", "Size") and not node.domain:
+            source = self.model.simplify(node.input).node
+            if source is not None and source.op_type not in ("Shape", "Size"):
+                return source.serial, node.serial
+        return node.serial, -1
+
+    def _typed(self, value: ir.Value, facts: Facts) -> ir.Value:
+        if self.parent is None and self.in_function:
+            return value
+        if self.scope is not MAIN and facts.shape is not None:
+            # A name on a subgraph's axis would be a claim about the whole model.
+            dims = (dim if isinstance(dim, int) else Symbol() for dim in facts.shape)
+            facts = replace(facts, shape=tuple(dims))
+        proto = facts.type_proto()
+        value.type = ir.serde.deserialize_type_proto_for_type(proto)
+        value.shape = ir.serde.deserialize_type_proto_for_shape(proto)
+        return value
+
+    def _value(self, tensor: Tensor) -> ir.Value:
+        if tensor in self.values:
+            return self.values[tensor]
+        is_literal = tensor.data is not None and not tensor.name
+        if self.parent is not None and not is_literal:
+            return self.parent._value(tensor)
+        if tensor.data is None:
+            raise GraphError(f"the outputs need {tensor}, which is not among the inputs")
+        name = self.wishes.get(tensor) or self.names.claim(tensor.name or "literal")
+        if tensor.name:
+            if tensor.name in self.weight_names:
+                raise GraphError(f"two different weights are named {tensor.name!r}")
+            self.weight_names.add(tensor.name)
+        if self.in_function:
+            self.values[tensor] = self._append("Constant", [], name, value=tensor.data)
+        else:
+            self.values[tensor] = self._initialize(ir.Value(name=name), tensor.data)
+        return self.values[tensor]
+
+    def _initialize(self, value: ir.Value, data: ir.TensorProtocol) -> ir.Value:
+        # The wrapper keeps renaming away from the caller's tensor, and embeds external data.
+        value.const_value = ir.LazyTensor(
+            lambda: data, data.dtype, ir.Shape(data.shape.numpy()), name=value.name
+        )
+        self.initializers.append(value)
+        return value
+
+    def _append(
+        self, op_type: str, inputs: list[ir.Value], name: str, **attrs: ir.TensorProtocol
+    ) -> ir.Value:
+        output = ir.Value(name=name)
+        node_name = self.node_names.claim(name)
+        self.nodes.append(ir.node(op_type, inputs, attrs, outputs=[output], name=node_name))
+        return output
+
+    def _write_node(self, node: Node, used: Mapping[Tensor, None]) -> None:
+        model = self.model
+        model.opsets[node.domain] = max(node.opset, model.opsets.get(node.domain, 1))
+        if node.op_type in _REDEFINED:
+            model.redefined.append(node)
+        name = self.node_names.claim(node.name or node.prefix + node.op_type)
+        inputs = [None if x is None else self._value(model.simplify(x)) for x in node.inputs]
+        outputs, overload = list(node.outputs), ""
+        while outputs[-1] not in used and (outputs[-1].name == "" or node.function is not None):
+            outputs.pop()
+        if node.function is not None:
+            overload = model.function(node, node.function, len(outputs)).overload
+        attrs = [
+            ir.AttrGraph(
+                key, _Graph(model, value.scope, self.names, self).write(value.inputs, value.outputs)
+            )
+            if isinstance(value, Body)
+            else onnx_attribute(key, value, node.schema)
+            for key, value in node.attrs.items()
+        ]
+        for tensor in outputs:
+            omitted = tensor.name == "" and tensor not in used and node.function is None
+            wish = tensor.name or node.prefix + node.op_type
+            value = ir.Value(
+                name="" if omitted else self.wishes.get(tensor) or self.names.claim(wish)
+            )
+            # onnxruntime cannot infer the type behind a foreign node, even in a function.
+            declare = node.domain and tensor.facts.dtype is not None
+            facts = tensor.facts if node.function is None else Facts(tensor.facts.dtype)
+            self.values[tensor] = self._typed(value, facts) if declare else value
+        values = [self.values[tensor] for tensor in outputs]
+        self.nodes.append(
+            ir.Node(
+                node.domain,
+                node.op_type,
+                inputs,
+                attrs,
+                overload=overload,
+                outputs=values,
+                name=name,
+            )
+        )

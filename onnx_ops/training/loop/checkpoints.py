@@ -1,0 +1,102 @@
+"""A Trainer's state as a safetensors file."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from onnx_ops.errors import InputError
+from onnx_ops.graph.files.models import FilePath, atomic_write, naming
+from onnx_ops.graph.files.stored_data import check_readable
+from onnx_ops.graph.shapes.tensor_info import Array
+from onnx_ops.training.loop.device import Values
+
+FORMAT, VERSION = "onnx_ops.checkpoint", "1"
+_TYPE_CODES = {"tensor(float)": "F32", "tensor(double)": "F64", "tensor(int64)": "I64"}
+
+
+@dataclass(frozen=True)
+class Header:
+    """`model` and `optimizer` must match to resume. `notes` are the caller's."""
+
+    model: str
+    optimizer: str
+    lr: float
+    accumulate: int
+    batches: int
+    pending: int
+    skipped_steps: int
+    too_short: int
+    notes: dict[str, Any]
+
+
+def write_arrays(
+    path: FilePath, arrays: Mapping[str, Array], metadata: dict[str, str] | None = None
+) -> None:
+    with atomic_write(path) as scratch:
+        try:
+            save_file(dict(arrays), scratch, metadata)
+        except SafetensorError as error:
+            raise OSError(str(error)) from error
+
+
+def write(path: FilePath, header: Header, values: Values) -> None:
+    try:
+        described = json.dumps(asdict(header))
+    except TypeError as error:
+        raise InputError(f"`notes` must fit JSON: {error}") from error
+    arrays = {key: value.numpy() for key, value in values.items()}
+    write_arrays(path, arrays, {"format": FORMAT, "version": VERSION, "trainer": described})
+
+
+class Reader:
+    def __init__(self, file: Any) -> None:
+        self._file = file
+        metadata = file.metadata() or {}
+        if metadata.get("format") != FORMAT:
+            raise InputError("it is not a checkpoint of onnx_ops")
+        if (version := metadata.get("version")) != VERSION:
+            raise InputError(
+                f"its format version is {version!r}, and this onnx_ops reads {VERSION}",
+                remedy="Upgrade onnx_ops",
+            )
+        try:
+            self.header = Header(**json.loads(metadata["trainer"]))
+            for name, kind in Header.__annotations__.items():
+                if not isinstance(getattr(self.header, name), dict if name == "notes" else kind):
+                    raise TypeError(name)
+        except (ValueError, KeyError, TypeError) as error:
+            raise InputError("its metadata is damaged") from error
+
+    def check(self, values: Values) -> None:
+        """The file has just these tensors, in their types and shapes."""
+        if different := sorted(set(self._file.keys()) ^ set(values)):
+            has = "lacks" if different[0] in values else "has"
+            raise InputError(
+                f"it trains other weights: it {has} {different[0]!r}", remedy="Use the same `wrt`"
+            )
+        for key, value in values.items():
+            stored = self._file.get_slice(key)
+            wanted = (value.shape(), _TYPE_CODES[value.data_type()])
+            if (stored.get_shape(), stored.get_dtype()) != wanted:
+                raise InputError(f"its tensor {key!r} has the wrong shape or type")
+
+    def read_into(self, values: Values) -> None:
+        for key, value in values.items():
+            value.update_inplace(self._file.get_tensor(key))
+
+
+@contextmanager
+def reading(path: FilePath) -> Iterator[Reader]:
+    with naming(str(path)):
+        check_readable(Path(path))
+        try:
+            with safe_open(path, "numpy") as file:
+                yield Reader(file)
+        except SafetensorError as error:
+            raise InputError("it is not a safetensors file, or it is cut off") from error

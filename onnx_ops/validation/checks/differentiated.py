@@ -1,0 +1,99 @@
+"""The function that a gradient file differentiates, evaluated near one point in float64."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_ops.autodiff.manifest import Manifest
+from onnx_ops.graph.files.checks import every_node, label
+from onnx_ops.ops.framework.differentiation import DOMAIN
+from onnx_ops.validation.model_under_test import Arrays
+from onnx_ops.validation.reference import Evaluator, NoReference
+from onnx_ops.validation.reference.steps import Step, Values
+
+
+class Objective:
+    """sum(`of` * cotangent) at `feeds`, after `nudges` are added to the tensors that they name.
+
+    `outputs` has all of the file's outputs there, and so its gradients without float32 rounding.
+    """
+
+    def __init__(
+        self, evaluator: Evaluator, manifest: Manifest, feeds: Arrays, nudges: Arrays | None = None
+    ) -> None:
+        self.evaluator, self.of = evaluator, evaluator.value(manifest.of)
+        self.cotangent = 1.0 if manifest.cotangent is None else feeds[manifest.cotangent]
+        # A shift of zero makes even a scalar weight float64.
+        shifts = dict.fromkeys(manifest.gradients, 0.0) | (nudges or {})
+        self._shifts = {evaluator.value(name): shift for name, shift in shifts.items()}
+        self._steps = evaluator.needed([self.of])
+        outputs = list(evaluator.model.graph.outputs)
+        forward = [value for step in self._steps for value in (*step.reads, *step.outputs)]
+        self._values = evaluator.start(feeds, self._shifts)
+        keep = [*outputs, *forward, *self._shifts]
+        evaluator.advance(evaluator.needed(outputs), self._values, self._shifts, keep=keep)
+        self.outputs = {str(value.name): self._values[value] for value in outputs}
+
+    def tensor(self, name: str) -> Any:
+        return self._values.get(self.evaluator.value(name))
+
+    @property
+    def terms(self) -> Any:
+        """The finite terms of the sum."""
+        with np.errstate(all="ignore"):
+            return np.nan_to_num(self._values[self.of] * self.cotangent, posinf=0, neginf=0)
+
+    def distance_from_output(self) -> dict[str, int]:
+        """For each tensor, how many nodes run after the last one that reads it."""
+        steps = enumerate(reversed(self._steps))
+        return {str(x.name): index for index, step in reversed(list(steps)) for x in step.reads}
+
+    def change(self, moves: Mapping[str, Any], factor: float) -> float:
+        """How the sum changes as the named tensors move. Only the nodes behind them run again."""
+        values, shifts, stale, steps = dict(self._values), dict(self._shifts), set(), []
+        for name, move in moves.items():
+            value = self.evaluator.value(name)
+            stale.add(value)
+            if value.producer() is None and value in values:
+                values[value] = np.asarray(values[value] + factor * move)
+            else:
+                shifts[value] = shifts[value] + factor * move
+        for step in self._steps:
+            if not stale.isdisjoint(step.reads) or not stale.isdisjoint(step.outputs):
+                steps.append(step)
+                stale.update(step.outputs)
+        self.evaluator.advance(steps, values, shifts, keep=[self.of], after=self._per_frame)
+        before, after = self._values[self.of], values[self.of]
+        if before.shape != after.shape:
+            return np.nan
+        with np.errstate(all="ignore"):
+            return float(np.sum((after - before) * self.cotangent, where=np.isfinite(before)))
+
+    def _per_frame(self, step: Step, values: Values) -> None:
+        """`norm_by_times` divides a CTC gradient by the frame count, and leaves the loss alone."""
+        if _is_normalised_ctc(step.node):
+            padded = step.node.op_type == "warpctc"
+            sizes = values[_input(step, 2 if padded else 1)]
+            frames = np.maximum(sizes if padded else np.diff(sizes), 1)[:, None]
+            loss, before = step.outputs[0], self._values[step.outputs[0]]
+            values[loss] = before + (values[loss] - before) / frames
+
+
+def _input(step: Step, index: int) -> ir.Value:
+    value = step.inputs[index]
+    assert value is not None
+    return value
+
+
+def _is_normalised_ctc(node: ir.Node) -> bool:
+    is_ctc = node.domain == DOMAIN and node.op_type in ("warpctc", "warpctc_ragged")
+    return is_ctc and bool(node.attributes.get_int("norm_by_times", 0))
+
+
+def refuse_hidden_normalisation(model: ir.Model) -> None:
+    for node in every_node(model):
+        if _is_normalised_ctc(node) and node.graph is not model.graph:
+            cause = "`norm_by_times` is not a derivative, and inside a subgraph cannot be undone"
+            raise NoReference(cause, node=label(node))

@@ -1,0 +1,181 @@
+"""Hold onnxruntime's outputs against a reference, and find the node at which they part.
+
+Rounding builds up along a graph, and one value that crosses a kink changes all that follows.
+So when outputs differ, each node is checked alone, on the inputs that onnxruntime gave it.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from onnx_ops.graph.files.checks import label
+from onnx_ops.validation.checks.differences import (
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    Precision,
+    describe_difference,
+    distance,
+    magnitude,
+    precision_of,
+    relative_distance,
+)
+from onnx_ops.validation.model_under_test import Arrays, Case, Subject
+from onnx_ops.validation.process.sandbox import RunError
+from onnx_ops.validation.reference import NoReference
+from onnx_ops.validation.reference.kernels import widen
+from onnx_ops.validation.reference.steps import Step, Values
+from onnx_ops.validation.report import Check, listing
+
+# An error counts only if it is this many times what a rounding of the inputs can cause.
+_MARGIN = 30
+# Optimised outputs may be this far off, as another order of summing can cross a kink.
+_OPTIMISER_TOLERANCE = 0.05
+
+
+def check_numpy(subject: Subject, case: Case, reference: Arrays | None) -> Check:
+    """`reference` is `None` if NumPy cannot evaluate the whole model."""
+    return _compare(subject, case, reference, Check("numpy", "passed", "NumPy in float64"), "cpu")
+
+
+def check_cuda(subject: Subject, case: Case, provider: str) -> Check:
+    """`case` holds the CPU's outputs."""
+    on_device = replace(case, outputs=subject.run(case.feeds, provider))
+    about = Check("cuda", "passed", "the CPU, allowing for TF32")
+    return _compare(subject, on_device, case.outputs, about, provider, FLOAT16)
+
+
+def check_expected(case: Case) -> Check:
+    for name, expected in case.expected.items():
+        actual = case.outputs[name]
+        if distance(actual, expected) > precision_of(actual).one_node * magnitude(expected) + 1e-7:
+            message = f"{name!r} is not as expected: {describe_difference(actual, expected)}"
+            return Check("expected", "failed", message, tensor=name)
+    return Check("expected", "passed", "the outputs match the stored ones")
+
+
+def check_same_function(source: Subject, case: Case, derived: Arrays) -> Iterator[Check]:
+    """A gradient graph restates its model in a newer opset, and must still compute the same."""
+    inputs = [value.name for value in source.model.graph.inputs]
+    feeds = {name: array for name, array in case.feeds.items() if name in inputs}
+    if not any(step.is_random for step in source.evaluator.steps):
+        for name, expected in source.evaluator.run(feeds).items():
+            if relative_distance(derived[name], expected) > FLOAT32.one_node:
+                difference = describe_difference(derived[name], expected)
+                message = f"the gradient graph computes another {name!r}: {difference}"
+                yield Check("gradients", "failed", message, tensor=name)
+
+
+def _compare(
+    subject: Subject,
+    case: Case,
+    reference: Arrays | None,
+    about: Check,
+    provider: str,
+    at_best: Precision = FLOAT64,
+) -> Check:
+    errors = {k: relative_distance(case.outputs[k], x) for k, x in (reference or {}).items()}
+    apart = [k for k in errors if errors[k] > precision_of(case.outputs[k], at_best).close]
+    if reference is not None and not apart:
+        message = f"the outputs match {about.message} to {max(errors.values()):.0e}"
+        return replace(about, message=message)
+    try:
+        trace = subject.trace(case.feeds, provider)
+    except RunError as error:
+        if reference is None or not apart:
+            return replace(about, status="skipped", message=f"its nodes cannot be traced: {error}")
+        message = f"{apart[0]!r} differs from {about.message}, and tracing failed: {error}"
+        return replace(about, status="failed", message=message, tensor=apart[0])
+    findings = list(_node_by_node(subject, trace, at_best))
+    if findings and findings[-1].status == "failed":
+        return replace(findings[-1], name=about.name)
+    if findings or reference is None:
+        reasons = listing([finding.message for finding in findings], 3)
+        others = "Every other node matches" if findings else "Each node alone matches NumPy"
+        message = f"{reasons or 'NumPy could not evaluate the whole model'}. {others}"
+        return Check(about.name, "skipped", message, findings[0].node if findings else None)
+    if (name := _changed_by_optimiser(subject, case, trace, reference, apart, at_best)) is not None:
+        difference = describe_difference(case.outputs[name], trace[name])
+        message = f"onnxruntime's graph optimiser changes {name!r}: {difference}"
+        return replace(about, status="failed", message=message, tensor=name)
+    count = f"{len(apart)} of {len(errors)} outputs differ from {about.message}"
+    return replace(about, message=f"each node matches NumPy; {count} only by rounding")
+
+
+def _node_by_node(subject: Subject, trace: Arrays, at_best: Precision) -> Iterator[Check]:
+    """The nodes that could not be compared, and last the first one that diverges, if any does."""
+    evaluator = subject.evaluator
+    known = evaluator.start({}, {})
+    known.update({evaluator.value(name): array for name, array in trace.items()})
+    for step in evaluator.needed(subject.model.graph.outputs):
+        try:
+            if step.node.op_type == "Constant":
+                evaluator.advance([step], known, {})
+            elif (fault := _divergence(subject, step, known, at_best)) is not None:
+                if step.is_random:
+                    raise NoReference("it draws random numbers", node=label(step.node))
+                yield fault
+                return
+        except NoReference as error:
+            yield Check("", "skipped", str(error), label(step.node))
+
+
+def _divergence(subject: Subject, step: Step, known: Values, at_best: Precision) -> Check | None:
+    inputs = {value: known[value] for value in step.reads if value in known}
+    outputs = [value for value in step.outputs if value.name]
+
+    def evaluate(given: Values) -> Values:
+        subject.evaluator.advance([step], given, {})
+        if missing := [value.name for value in outputs if value not in given]:
+            raise NoReference(f"NumPy does not compute {missing[0]!r}", node=label(step.node))
+        return given
+
+    expected = evaluate({value: widen(array) for value, array in inputs.items()})
+    precision = precision_of([*inputs.values(), *(known[value] for value in outputs)], at_best)
+    for value in outputs:
+        actual, gap = known[value], distance(known[value], expected[value])
+        allowed = precision.one_node * magnitude(expected[value])
+        if gap <= allowed:
+            continue
+        # A saturated activation is exact only in absolute terms, and a sum can cancel to nothing.
+        allowed += _MARGIN * precision.epsilon * min(1, magnitude(list(inputs.values()))) + 1e-37
+        shaken = evaluate({k: widen(_shaken(x, precision)) for k, x in inputs.items()})
+        noise = distance(shaken[value], expected[value])
+        allowed += _MARGIN * noise if np.isfinite(noise) else 0
+        if gap > allowed and distance(actual, evaluate(dict(inputs))[value]) > allowed:
+            difference = describe_difference(actual, expected[value])
+            message = f"{label(step.node)} is the first node that diverges from NumPy: {difference}"
+            return Check("", "failed", message, label(step.node), value.name)
+    return None
+
+
+def _shaken(value: Any, precision: Precision) -> Any:
+    """Floats moved by a few units in their last place."""
+    if not isinstance(value, np.ndarray) or value.dtype.kind != "f":
+        return value
+    factors = 1 + 2 * precision.epsilon * np.random.default_rng(0).standard_normal(value.shape)
+    return np.asarray(value * factors, value.dtype)
+
+
+def _changed_by_optimiser(
+    subject: Subject,
+    case: Case,
+    trace: Arrays,
+    reference: Arrays,
+    apart: list[str],
+    at_best: Precision,
+) -> str | None:
+    """Every node is right, but users run the optimised graph, which has other nodes."""
+
+    def is_far(name: str, plain: Arrays) -> bool:
+        rounding = _MARGIN * distance(plain[name], reference[name])
+        allowed = _OPTIMISER_TOLERANCE * magnitude(trace[name]) + rounding
+        return distance(case.outputs[name], trace[name]) > allowed
+
+    if not (far := [name for name in apart if name in trace and is_far(name, trace)]):
+        return None
+    feeds = {k: _shaken(x, precision_of(x, at_best)) for k, x in case.feeds.items()}
+    shaken = subject.trace(feeds)
+    return next((name for name in far if is_far(name, shaken)), None)
