@@ -22,7 +22,7 @@ def differentiable_operators() -> dict[str, str]:
     """
     found = {("", name): "function body" for name in _with_function_body()}
     found |= {("", name): "lowering" for name in _SUPERSEDED}
-    found |= dict.fromkeys([*fused.LOWERINGS, *LOWERINGS], "lowering")
+    found |= dict.fromkeys([*fused.FUSED_OPERATORS, *LOWERINGS], "lowering")
     found |= dict.fromkeys(RULES, "rule")
     found |= dict.fromkeys(ZERO_GRADIENT, "zero")
     return {

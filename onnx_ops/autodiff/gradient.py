@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from onnx_ops.autodiff.cotangents import or_zeros
 from onnx_ops.autodiff.manifest import Manifest
-from onnx_ops.autodiff.rewrite.apply import streamline
+from onnx_ops.autodiff.rewrite.apply import rewrite_for_gradient
 from onnx_ops.autodiff.walk import backward
 from onnx_ops.errors import GradientError
 from onnx_ops.graph.builder import Tensor, constant, op
@@ -87,7 +87,7 @@ def gradient_model(
         given, cotangent = cotangent_input(cotangent_name, outputs[of])
         inputs = [*inputs, given]
     names = {name: claim(name) for name in wrt}
-    streamline(outputs.values(), list(wrt.values()))
+    rewrite_for_gradient(outputs.values(), list(wrt.values()))
     found = gradients(outputs[of], list(wrt.values()), cotangent)
     results = dict(outputs)
     for (name, tensor), g in zip(wrt.items(), found, strict=True):

@@ -8,7 +8,7 @@ from onnx_ops.graph.builder import Tensor
 from onnx_ops.graph.nodes import Node
 from onnx_ops.graph.reading.importer import FOREIGN_OUTPUTS, KEPT_FUNCTIONS
 from onnx_ops.graph.replay import rank_only
-from onnx_ops.graph.shapes.tensor_info import Facts
+from onnx_ops.graph.shapes.tensor_info import TensorInfo
 
 Key = tuple[str, str]
 Gradients = Tensor | Sequence[Tensor | None] | None
@@ -62,11 +62,13 @@ def vjp(
                 FOREIGN_OUTPUTS[domain, op_type] = outputs
         return function
 
-    def outputs(node: Node, declared: Sequence[Facts]) -> list[Facts]:
+    def outputs(node: Node, declared: Sequence[TensorInfo]) -> list[TensorInfo]:
         if like_input is not None:
             return [replace(node.operands[like_input].facts, known=None)] * len(declared)
         dtype = next((x.dtype for x in node.operands if x.is_float), None)
-        return [Facts(dtype) if facts.dtype is None else rank_only(facts) for facts in declared]
+        return [
+            TensorInfo(dtype) if facts.dtype is None else rank_only(facts) for facts in declared
+        ]
 
     return register
 
@@ -84,10 +86,12 @@ def lowering(*op_types: str, domain: str = "") -> Callable[[F], F]:
     return register
 
 
-def shortcut(output: Tensor, inputs: list[Tensor], rule: Callable[[Cotangents], Gradients]) -> None:
+def custom_vjp(
+    output: Tensor, inputs: list[Tensor], rule: Callable[[Cotangents], Gradients]
+) -> None:
     """Give the one node that makes `output` its own rule, which leads straight back to `inputs`.
 
     The nodes in between are skipped. Where `rule` returns `None`, the usual rules apply.
     """
     assert output.node is not None
-    output.node.shortcut = (inputs, rule)
+    output.node.custom_vjp = (inputs, rule)

@@ -16,7 +16,7 @@ _LAYERS = frozenset(["Conv", "ConvTranspose", "Gemm", "MatMul"])
 _SMALL = 2**14
 
 
-def fed(nodes: Iterable[Node]) -> set[Tensor]:
+def input_dependent(nodes: Iterable[Node]) -> set[Tensor]:
     """The sources and outputs of `nodes` that onnxruntime cannot compute as the session starts."""
     found: set[Tensor] = set()
     for node in nodes:
@@ -26,7 +26,9 @@ def fed(nodes: Iterable[Node]) -> set[Tensor]:
     return found
 
 
-def hold_back(results: Sequence[Tensor], since: int, g: Tensor, forward: set[Tensor]) -> None:
+def delay_until_cotangent(
+    results: Sequence[Tensor], since: int, g: Tensor, forward: set[Tensor]
+) -> None:
     """Make the nodes behind `results` that are newer than `since` wait for `g`."""
     if g.facts.container is not None:
         return

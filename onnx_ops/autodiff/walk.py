@@ -10,7 +10,7 @@ from onnx_ops.autodiff.broadcasting import unbroadcast
 from onnx_ops.autodiff.cotangents import add, zeros
 from onnx_ops.autodiff.expansion import expansion
 from onnx_ops.autodiff.registry import QUANTISERS, RULES, ZERO_GRADIENT, Cotangents, Gradients
-from onnx_ops.autodiff.scheduling import fed, hold_back, weight_first
+from onnx_ops.autodiff.scheduling import delay_until_cotangent, input_dependent, weight_first
 from onnx_ops.errors import GradientError, OnnxOpsError
 from onnx_ops.graph.builder import Tensor, op
 from onnx_ops.graph.control import conflict
@@ -33,7 +33,7 @@ def backward(
     Only nodes made after the serial number `since` are walked.
     """
     nodes = ancestors(seeds, lambda node: node.serial > since)
-    active, forward = influenced(nodes, wrt), fed(nodes)
+    active, forward = active_tensors(nodes, wrt), input_dependent(nodes)
     totals = {tensor: g for tensor, g in seeds.items() if tensor in active}
     reached = set(totals)
     blockers: list[OnnxOpsError] = []
@@ -82,7 +82,7 @@ def pullback(
     return [None if x is None else found.get(x) for x in aliases]
 
 
-def influenced(nodes: Iterable[Node], wrt: Iterable[Tensor]) -> set[Tensor]:
+def active_tensors(nodes: Iterable[Node], wrt: Iterable[Tensor]) -> set[Tensor]:
     """`wrt`, and each tensor whose value varies smoothly with one of them."""
     active = set(wrt)
     for node in nodes:
@@ -124,7 +124,7 @@ def _timely_gradients(
     pairs = _node_gradients(node, cotangents)
     results = [g for _, g in pairs]
     if (first := next((g for g in cotangents if g is not None), None)) is not None:
-        hold_back(results, since, first, forward)
+        delay_until_cotangent(results, since, first, forward)
     return [(x, g) for (x, _), g in zip(pairs, weight_first(node, results), strict=True)]
 
 
@@ -137,8 +137,8 @@ def _node_gradients(node: Node, cotangents: Cotangents) -> list[tuple[Tensor, Te
         return _behind_quantiser(node)
     result: Gradients
     rule = None
-    if node.shortcut is not None and (result := node.shortcut[1](cotangents)) is not None:
-        sources = list(node.shortcut[0])
+    if node.custom_vjp is not None and (result := node.custom_vjp[1](cotangents)) is not None:
+        sources = list(node.custom_vjp[0])
     elif (rule := RULES.get((node.domain, node.op_type))) is not None:
         if not rule.all_outputs and any(g is not None for g in cotangents[1:]):
             raise GradientError("only its first output has a gradient")

@@ -83,9 +83,9 @@ def train_step(
     from onnx_ops import Loss, Optimizer, Schedule
     from onnx_ops.graph.files.models import load
     from onnx_ops.training.loop.checkpoints import write_arrays
-    from onnx_ops.training.optim.update import Recipe
+    from onnx_ops.training.optim.update import UpdateConfig
     from onnx_ops.training.step import detach_defaults, step_model
-    from onnx_ops.training.training_graph import pose
+    from onnx_ops.training.training_graph import build_training_graph
 
     load_plugins(plugins)
     _check_outputs([output, update_output, initial_state], model)
@@ -98,7 +98,7 @@ def train_step(
         ignore_index=ignore_index,
         label_smoothing=label_smoothing,
     )
-    recipe = Recipe.of(
+    recipe = UpdateConfig.of(
         Optimizer(optimizer.lower(), weight_decay=weight_decay, momentum=momentum),
         clip_norm,
         Schedule(warmup_steps=warmup_steps, total_steps=total_steps),
@@ -107,7 +107,7 @@ def train_step(
         {output: None} if update_output is None else {output: "gradients", update_output: "update"}
     )
     with about(model):
-        problem = pose(load(model), chosen, of, wrt or None, update_batch_norm)
+        problem = build_training_graph(load(model), chosen, of, wrt or None, update_batch_norm)
         files = {path: step_model(problem, recipe, lr, part) for path, part in parts.items()}
     if initial_state is not None:
         defaults = {k: v for file in files.values() for k, v in detach_defaults(file).items()}

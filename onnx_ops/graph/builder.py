@@ -18,7 +18,7 @@ from onnx_ops.graph.shapes.symbols import Shape, Symbol
 from onnx_ops.graph.shapes.tensor_info import (
     Array,
     DType,
-    Facts,
+    TensorInfo,
     element_type,
     facts_of_data,
     is_float,
@@ -37,7 +37,7 @@ class Tensor:
 
     def __init__(
         self,
-        facts: Facts,
+        facts: TensorInfo,
         *,
         node: Node | None = None,
         name: str | None = None,
@@ -128,12 +128,12 @@ class Tensor:
 
     def _reduce(self, op_type: str, axes: Axes, keepdims: bool) -> Tensor:
         if axes is None:
-            return Operator(op_type)(self, keepdims=int(keepdims))
+            return StandardOperator(op_type)(self, keepdims=int(keepdims))
         listed = [axes] if isinstance(axes, int) else list(axes)
         if self.facts.shape is not None:
             # onnxruntime does not reduce a negative axis of an empty tensor.
             listed = [axis + self.rank if -self.rank <= axis < 0 else axis for axis in listed]
-        return Operator(op_type)(self, listed, keepdims=int(keepdims)) if listed else self
+        return StandardOperator(op_type)(self, listed, keepdims=int(keepdims)) if listed else self
 
     def __getitem__(self, index: Any) -> Tensor:
         """Slices, `None`, `...`, integers and at most one tensor of indices, as in NumPy."""
@@ -267,7 +267,7 @@ def input(name: str, dtype: DTypeLike, shape: Sequence[int | str | None]) -> Ten
     if isinstance(shape, str) or any(isinstance(dim, int) and dim < 0 for dim in shape):
         raise GraphError(f"{shape!r} is not a shape", remedy='Write it like ["batch", 3]')
     dims = (Symbol(dim) if dim is None or isinstance(dim, str) else int(dim) for dim in shape)
-    return Tensor(Facts(np.dtype(dtype), tuple(dims)), name=name)
+    return Tensor(TensorInfo(np.dtype(dtype), tuple(dims)), name=name)
 
 
 def as_tensor(value: Operand, dtype: DTypeLike | None = None) -> Tensor:
@@ -288,7 +288,7 @@ def vector(*sizes: Size) -> Tensor:
     return parts[0] if len(parts) == 1 else op.Concat(*parts, axis=0)
 
 
-def attach(node: Node, facts: Sequence[Facts]) -> list[Tensor]:
+def attach(node: Node, facts: Sequence[TensorInfo]) -> list[Tensor]:
     """Give `node` outputs with these facts, unchecked. For nodes that have no schema."""
     for source in node.sources:
         if source.data is None and not current_scope.get().sees(source.scope):
@@ -301,7 +301,7 @@ def attach(node: Node, facts: Sequence[Facts]) -> list[Tensor]:
     return node.outputs
 
 
-def output_facts(node: Node, count: int) -> list[Facts]:
+def output_facts(node: Node, count: int) -> list[TensorInfo]:
     """Check a standard node, and infer `count` outputs."""
     if (schema := node.schema) is None:
         first_opset(node.op_type)
@@ -337,7 +337,7 @@ def standard_node(
 
 
 @dataclass(frozen=True)
-class Operator:
+class StandardOperator:
     """A standard operator: inputs by position, attributes by keyword."""
 
     op_type: str
@@ -358,10 +358,10 @@ class Operator:
 class _Operators:
     """`op.Relu(x)`, `op.Conv(x, w, pads=[1, 1, 1, 1])`, `op.TopK.all(x, [3])`."""
 
-    def __getattr__(self, op_type: str) -> Operator:
+    def __getattr__(self, op_type: str) -> StandardOperator:
         if op_type.startswith("_"):
             raise AttributeError(op_type)
-        return Operator(op_type)
+        return StandardOperator(op_type)
 
 
 op = _Operators()

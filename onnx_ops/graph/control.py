@@ -11,7 +11,7 @@ from onnx_ops.graph.builder import Size, Tensor, as_tensor, attach
 from onnx_ops.graph.nodes import Body, Node, Scope, current_scope, name_prefix, setting
 from onnx_ops.graph.shapes import symbols
 from onnx_ops.graph.shapes.symbols import Shape, Symbol
-from onnx_ops.graph.shapes.tensor_info import Facts
+from onnx_ops.graph.shapes.tensor_info import TensorInfo
 
 Results = Tensor | Sequence[Tensor]
 BOOL, INT64 = np.dtype(np.bool_), np.dtype(np.int64)
@@ -25,7 +25,9 @@ def as_list(results: Results) -> list[Tensor]:
     return listed
 
 
-def trace(build: Callable[..., Results], inputs: Sequence[Facts], closed: bool = False) -> Body:
+def trace(
+    build: Callable[..., Results], inputs: Sequence[TensorInfo], closed: bool = False
+) -> Body:
     """Call `build` on placeholders in a new scope, which if `closed` sees nothing outside."""
     scope = Scope(None if closed else current_scope.get())
     placeholders = [Tensor(facts, scope=scope) for facts in inputs]
@@ -34,11 +36,11 @@ def trace(build: Callable[..., Results], inputs: Sequence[Facts], closed: bool =
     return Body(scope, placeholders, outputs)
 
 
-def _varying(tensor: Tensor) -> Facts:
+def _varying(tensor: Tensor) -> TensorInfo:
     return replace(tensor.facts, known=None)
 
 
-def _require_same_type(first: Facts, second: Facts, what: str) -> None:
+def _require_same_type(first: TensorInfo, second: TensorInfo, what: str) -> None:
     if first.dtype is not None and second.dtype is not None and first.dtype != second.dtype:
         raise GraphError(f"{what}: {first.dtype} and {second.dtype}")
 
@@ -47,7 +49,7 @@ def cond(
     condition: Tensor, if_true: Callable[[], Results], if_false: Callable[[], Results]
 ) -> list[Tensor]:
     """The results of one of two callables, chosen at run time."""
-    _require_same_type(condition.facts, Facts(BOOL), "a condition must be boolean")
+    _require_same_type(condition.facts, TensorInfo(BOOL), "a condition must be boolean")
     yes, no = trace(if_true, []), trace(if_false, [])
     if len(yes.outputs) != len(no.outputs):
         raise GraphError(f"the branches return {len(yes.outputs)} and {len(no.outputs)} tensors")
@@ -65,11 +67,11 @@ def _check_states(states: Sequence[Tensor], results: Sequence[Tensor]) -> None:
         _require_same_type(state.facts, result.facts, "the body changes the type of a state")
 
 
-def stacked_facts(facts: Facts, length: int | Symbol, axis: int = 0) -> Facts:
+def stacked_facts(facts: TensorInfo, length: int | Symbol, axis: int = 0) -> TensorInfo:
     if facts.shape is None:
-        return Facts(facts.dtype)
+        return TensorInfo(facts.dtype)
     axis %= len(facts.shape) + 1
-    return Facts(facts.dtype, (*facts.shape[:axis], length, *facts.shape[axis:]))
+    return TensorInfo(facts.dtype, (*facts.shape[:axis], length, *facts.shape[axis:]))
 
 
 def scan(
@@ -88,7 +90,7 @@ def scan(
     """
     if not sequences:
         raise GraphError("a scan needs at least one sequence", remedy="Use graph.loop")
-    rows: list[Facts] = []
+    rows: list[TensorInfo] = []
     length: int | Symbol = Symbol()
     for sequence, axis in zip(
         sequences, attrs.get("scan_input_axes") or [0] * len(sequences), strict=True
@@ -98,7 +100,7 @@ def scan(
             sequence.size(axis)
             length, axis = shape[axis], axis % len(shape)
             shape = (*shape[:axis], *shape[axis + 1 :])
-        rows.append(Facts(sequence.facts.dtype, shape))
+        rows.append(TensorInfo(sequence.facts.dtype, shape))
     body = trace(step, [*map(_varying, states), *rows])
     _check_states(states, body.outputs)
     for state, result in zip(states, body.outputs, strict=False):
@@ -145,11 +147,11 @@ def while_loop(
 
     A state may change its shape. `step` is then called again, on less specific placeholders.
     """
-    going = Facts(BOOL, () if condition is None else condition.facts.shape)
+    going = TensorInfo(BOOL, () if condition is None else condition.facts.shape)
     carried = [_varying(state) for state in states]
     loose: set[Symbol] = set()
     while True:
-        body = trace(step, [Facts(INT64, ()), going, *carried])
+        body = trace(step, [TensorInfo(INT64, ()), going, *carried])
         _check_states(states, body.outputs[1:])
         shapes = [
             _widened(facts.shape, result.facts.shape, loose)
@@ -159,7 +161,7 @@ def while_loop(
             break
         carried = [replace(f, shape=shape) for f, shape in zip(carried, shapes, strict=True)]
 
-    def afterwards(facts: Facts, keep: Callable[[Symbol], bool]) -> Facts:
+    def afterwards(facts: TensorInfo, keep: Callable[[Symbol], bool]) -> TensorInfo:
         if facts.shape is None:
             return facts
         dims = (dim if isinstance(dim, int) or keep(dim) else Symbol() for dim in facts.shape)
@@ -209,7 +211,7 @@ def call(
         return build(*(None if x is None else p for x, p in zip(inputs, placeholders, strict=True)))
 
     with setting(name_prefix, ""):
-        formals = [Facts() if x is None else _varying(x) for x in inputs]
+        formals = [TensorInfo() if x is None else _varying(x) for x in inputs]
         body = trace(with_absent_inputs, formals, closed=True)
     for captured in body.captures:
         if captured.name or captured.data is None:

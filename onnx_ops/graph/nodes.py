@@ -58,7 +58,7 @@ class Node:
     scope: Scope = field(default_factory=current_scope.get)
     prefix: str = field(default_factory=name_prefix.get)
     serial: float = field(default_factory=next_serial)
-    shortcut: tuple[list[Tensor], Callable[..., Any]] | None = None  # see autodiff.registry
+    custom_vjp: tuple[list[Tensor], Callable[..., Any]] | None = None  # see autodiff.registry
 
     @property
     def label(self) -> str:

@@ -10,7 +10,7 @@ from onnx_ops.graph.control import INT64, Results, as_list, cond, loop, scan, tr
 from onnx_ops.graph.nodes import Body, Node
 from onnx_ops.graph.shapes import symbols
 from onnx_ops.graph.shapes.symbols import Symbol
-from onnx_ops.graph.shapes.tensor_info import Facts
+from onnx_ops.graph.shapes.tensor_info import TensorInfo
 
 
 def replay(
@@ -41,7 +41,7 @@ def _copy(node: Node, copies: Mapping[Tensor, Tensor]) -> list[Tensor]:
     return outputs
 
 
-def rank_only(facts: Facts) -> Facts:
+def rank_only(facts: TensorInfo) -> TensorInfo:
     """Sizes that a file declares inside its graph are often those of the export example."""
     return replace(facts, known=None, shape=facts.shape and symbols.unknown(len(facts.shape)))
 
@@ -64,7 +64,7 @@ def settle_input_rank(node: Node) -> None:
         x.facts = replace(x.facts, shape=symbols.unknown(rank))
 
 
-def lenient_facts(node: Node, declared: Sequence[Facts]) -> list[Facts]:
+def lenient_facts(node: Node, declared: Sequence[TensorInfo]) -> list[TensorInfo]:
     """Infer an existing node's outputs, and take only types and ranks from `declared`."""
     ranks = [rank_only(facts) for facts in declared]
     if node.function is not None:
@@ -128,7 +128,8 @@ def _sequence_map(step: Callable[..., Results], inputs: Sequence[Tensor]) -> lis
         return [op.SequenceInsert(*pair) for pair in zip(results, at(index), strict=True)]
 
     types = [
-        x.facts.type_proto().tensor_type.elem_type for x in trace(at, [Facts(INT64, ())]).outputs
+        x.facts.type_proto().tensor_type.elem_type
+        for x in trace(at, [TensorInfo(INT64, ())]).outputs
     ]
     return loop(append, op.SequenceLength(inputs[0]), [op.SequenceEmpty(dtype=t) for t in types])
 

@@ -11,14 +11,14 @@ from onnx_ops.errors import InputError
 from onnx_ops.graph.builder import Tensor, input
 from onnx_ops.graph.files.models import ModelLike, load, to_proto
 from onnx_ops.graph.shapes.symbols import Shape, Symbol
-from onnx_ops.graph.shapes.tensor_info import Array, Facts
+from onnx_ops.graph.shapes.tensor_info import Array, TensorInfo
 from onnx_ops.graph.writing.serialize import build_ir
 from onnx_ops.training.arguments import require_number
 from onnx_ops.training.losses.named import LossLike
 from onnx_ops.training.optim.optimizers import Optimizer
 from onnx_ops.training.optim.schedules import Schedule
-from onnx_ops.training.optim.update import Recipe, named, update
-from onnx_ops.training.training_graph import Problem, pose
+from onnx_ops.training.optim.update import UpdateConfig, named, update
+from onnx_ops.training.training_graph import TrainingGraph, build_training_graph
 from onnx_ops.training.weights.parameters import Patterns
 
 METADATA_KEY = "onnx_ops.train_step"
@@ -44,12 +44,14 @@ def train_step(
     The state defaults to that before the first step, and the input `learning_rate` to `lr`.
     `part` picks one half of the step: "gradients" or "update".
     """
-    recipe = Recipe.of(optimizer, clip_norm, schedule)
-    problem = pose(load(model), loss, of, wrt, update_batch_norm)
+    recipe = UpdateConfig.of(optimizer, clip_norm, schedule)
+    problem = build_training_graph(load(model), loss, of, wrt, update_batch_norm)
     return to_proto(step_model(problem, recipe, lr, part))
 
 
-def step_model(problem: Problem, recipe: Recipe, lr: float, part: str | None = None) -> ir.Model:
+def step_model(
+    problem: TrainingGraph, recipe: UpdateConfig, lr: float, part: str | None = None
+) -> ir.Model:
     if part not in PARTS:
         raise InputError(f'`part` must be "gradients" or "update", not {part!r}')
     require_number("lr", lr)
@@ -76,7 +78,7 @@ def step_model(problem: Problem, recipe: Recipe, lr: float, part: str | None = N
     return build_ir(inputs, outputs, opset=opset, metadata=metadata, ir_version=version)
 
 
-def _initial_state(problem: Problem, recipe: Recipe) -> dict[str, Tensor]:
+def _initial_state(problem: TrainingGraph, recipe: UpdateConfig) -> dict[str, Tensor]:
     state = {"step": _with_default("state/step", np.array(0, np.int64))}
     state |= {f"weight/{name}": weight for name, weight in problem.weights.items()}
     for name, g in named("gradient", problem.measured).items():
@@ -89,7 +91,7 @@ def _initial_state(problem: Problem, recipe: Recipe) -> dict[str, Tensor]:
 
 
 def _with_default(name: str, value: Array, shape: Shape = ()) -> Tensor:
-    return Tensor(Facts(value.dtype, shape), name=name, data=ir.Tensor(value))
+    return Tensor(TensorInfo(value.dtype, shape), name=name, data=ir.Tensor(value))
 
 
 def detach_defaults(model: ir.Model) -> dict[str, Array]:

@@ -7,20 +7,20 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_ops.autodiff.gradient import gradients
-from onnx_ops.autodiff.rewrite.apply import streamline
+from onnx_ops.autodiff.rewrite.apply import rewrite_for_gradient
 from onnx_ops.errors import InputError
 from onnx_ops.graph.builder import Tensor, all_outputs, op
 from onnx_ops.graph.helpers import as_float
 from onnx_ops.graph.nodes import Node, ancestors
 from onnx_ops.graph.reading.importer import Imported, import_model
-from onnx_ops.graph.shapes.tensor_info import Facts
+from onnx_ops.graph.shapes.tensor_info import TensorInfo
 from onnx_ops.training.losses.named import LossLike, Objective, attach_loss
 from onnx_ops.training.weights.parameters import Patterns, select
 from onnx_ops.training.weights.uses import upstream
 
 
 @dataclass
-class Problem:
+class TrainingGraph:
     """`weights` has an input for each tensor that changes, and `initial` its value in the file.
 
     The keys of `momenta` are the BatchNorm statistics among them.
@@ -46,16 +46,18 @@ class Problem:
     def measured(self) -> dict[str, Tensor]:
         """What the update needs from a batch."""
         trained = {name: x for name, x in self.weights.items() if name not in self.momenta}
-        streamline([*self.reports.values(), *self.statistics.values()], list(trained.values()))
+        rewrite_for_gradient(
+            [*self.reports.values(), *self.statistics.values()], list(trained.values())
+        )
         found = gradients(self.objective.value, list(trained.values()))
         return {f"gradient/{name}": g for name, g in zip(trained, found, strict=True)} | {
             f"statistic/{name}": value for name, value in self.statistics.items()
         }
 
 
-def pose(
+def build_training_graph(
     source: ir.Model, loss: LossLike, of: str | None, wrt: Patterns, update_batch_norm: bool
-) -> Problem:
+) -> TrainingGraph:
     """The problem of training `wrt`. Other weights stay constants, which run faster."""
     fixed = import_model(source)
     value = attach_loss(fixed, loss, of).value
@@ -77,7 +79,7 @@ def pose(
 
 def pose_for_evaluation(
     source: ir.Model, loss: LossLike, of: str | None, names: list[str]
-) -> Problem:
+) -> TrainingGraph:
     """The model as the file runs it, with inputs in place of the stored tensors `names`."""
     fixed = import_model(source).tensors
     initial = {name: data for name in names if (data := fixed[name].data) is not None}
@@ -86,20 +88,22 @@ def pose_for_evaluation(
 
 def _with_inputs_for(
     initial: dict[str, ir.TensorProtocol], source: ir.Model, loss: LossLike, of: str | None
-) -> Problem:
+) -> TrainingGraph:
     bound = _as_inputs(initial)
     model = import_model(source, bound)
-    return Problem(model, attach_loss(model, loss, of), bound, initial)
+    return TrainingGraph(model, attach_loss(model, loss, of), bound, initial)
 
 
 def _as_inputs(values: dict[str, ir.TensorProtocol]) -> dict[str, Tensor]:
     return {
-        name: Tensor(Facts(x.dtype.numpy(), tuple(x.shape.numpy())), name=f"state/weight/{name}")
+        name: Tensor(
+            TensorInfo(x.dtype.numpy(), tuple(x.shape.numpy())), name=f"state/weight/{name}"
+        )
         for name, x in values.items()
     }
 
 
-def _use_batch_statistics(problem: Problem) -> None:
+def _use_batch_statistics(problem: TrainingGraph) -> None:
     nodes = [n for n in ancestors([problem.objective.value]) if n.op_type == "BatchNormalization"]
     if not nodes:
         raise InputError(

@@ -18,7 +18,7 @@ from onnx_ops import graph, runtime
 from onnx_ops.errors import ProviderError
 from onnx_ops.graph.files.checks import every_node, label, opsets
 from onnx_ops.graph.schemas import find_schema, input_type_names
-from onnx_ops.validation.model_under_test import Case, Subject
+from onnx_ops.validation.model_under_test import Case, ModelUnderTest
 from onnx_ops.validation.report import Check, listing
 
 
@@ -91,10 +91,8 @@ def check_kernels(model: ir.Model) -> list[Check]:
     return [Check("cuda-kernels", "passed", f"every node has one {source}")]
 
 
-def check_placement(subject: Subject, case: Case, provider: str) -> Check:
-    placed: Mapping[str, tuple[str, str]] = subject.box.placement(
-        subject.path, provider, case.feeds
-    )
+def check_placement(tested: ModelUnderTest, case: Case, provider: str) -> Check:
+    placed: Mapping[str, tuple[str, str]] = tested.box.placement(tested.path, provider, case.feeds)
     wanted = runtime.PROVIDERS[provider]
     elsewhere = Counter(operator for operator, where in placed.values() if where != wanted)
     message = f"{len(placed) - elsewhere.total()} of {len(placed)} nodes ran on {wanted}"

@@ -44,7 +44,7 @@ def _checked_manifest(model: ir.Model) -> Manifest | None:
     return manifest if manifest.gradients else None
 
 
-class Subject:
+class ModelUnderTest:
     """`path` is the model's file, if it has one."""
 
     def __init__(self, model: ir.Model, path: str | None, box: Sandbox) -> None:

@@ -14,14 +14,14 @@ from onnx_ops.training.gradient import gradient_ir
 from onnx_ops.training.weights.parameters import parameters
 from onnx_ops.validation import cuda
 from onnx_ops.validation.checks import hazards, parity
-from onnx_ops.validation.checks.differentiated import Objective
+from onnx_ops.validation.checks.differentiated import DifferentiatedFunction
 from onnx_ops.validation.checks.finite import check_finite, is_finite
 from onnx_ops.validation.checks.gradients import check_gradients
 from onnx_ops.validation.inputs.cases import Inputs, given_cases
 from onnx_ops.validation.inputs.generate import CannotGenerate, Generator
 from onnx_ops.validation.inputs.purposes import loss_inputs
 from onnx_ops.validation.inputs.sizes import Search
-from onnx_ops.validation.model_under_test import Arrays, Case, Subject
+from onnx_ops.validation.model_under_test import Arrays, Case, ModelUnderTest
 from onnx_ops.validation.process.sandbox import RunError, sandbox
 from onnx_ops.validation.process.worker import Target
 from onnx_ops.validation.reference import NoReference
@@ -50,41 +50,43 @@ def validate(
     provider, loaded = runtime.provider_name(provider), load(model)
     path = os.path.abspath(model) if isinstance(model, str | os.PathLike) else None  # noqa: PTH100
     with sandbox(timeout, in_process=runtime.has_python_ops(loaded)) as box:
-        subject = Subject(loaded, path, box)
-        generator = Generator(subject)
-        cotangents = [name for name, role in generator.roles.items() if role.kind == "cotangent"]
-        given = given_cases(inputs, subject.model, [*cotangents, *loss_inputs(loaded)])
+        tested = ModelUnderTest(loaded, path, box)
+        generator = Generator(tested)
+        cotangents = [
+            name for name, purpose in generator.purposes.items() if purpose.kind == "cotangent"
+        ]
+        given = given_cases(inputs, tested.model, [*cotangents, *loss_inputs(loaded)])
         search = Search(generator, dict(dims or {}))
-        run = _Validation(subject, search, provider, gradients, cuda_kernels or provider == "cuda")
+        run = _Validation(tested, search, provider, gradients, cuda_kernels or provider == "cuda")
         return Report(describe(model), list(run.checks(given)))
 
 
 @dataclass
 class _Validation:
-    subject: Subject
+    tested: ModelUnderTest
     search: Search
     provider: str
     gradients: bool
     cuda_kernels: bool
 
     def checks(self, given: list[Case]) -> Iterator[Check]:
-        subject = self.subject
+        tested = self.tested
         yield self._structure()
-        yield from hazards.check_hazards(subject.model)
+        yield from hazards.check_hazards(tested.model)
         try:
-            subject.box.open(Target(subject.path))
+            tested.box.open(Target(tested.path))
         except RunError as error:
-            yield from hazards.check_versions(subject.model, subject.box)
+            yield from hazards.check_versions(tested.model, tested.box)
             yield Check("load", "failed", str(error))
             yield from self._skipped("the model does not load")
             return
         yield Check("load", "passed", "onnxruntime loads it on the CPU")
         if self.cuda_kernels:
-            yield from cuda.check_kernels(subject.model)
+            yield from cuda.check_kernels(tested.model)
         if self.provider != "cpu":
             try:
                 runtime.device(self.provider)
-                subject.box.open(Target(subject.path, self.provider))
+                tested.box.open(Target(tested.path, self.provider))
             except (ProviderError, RunError) as error:
                 yield Check("provider", "failed", str(error))
                 yield from self._skipped("it does not load on CUDA")
@@ -103,20 +105,20 @@ class _Validation:
         yield from findings
         for case in cases:
             yield from _labelled(self._on_case(case), case)
-        if self.gradients and subject.manifest is None:
+        if self.gradients and tested.manifest is None:
             yield from self._own_gradients(cases)
 
     def _structure(self) -> Check:
-        model = self.subject.model
+        model = self.tested.model
         try:
-            self.subject.box.check(self.subject.path)
+            self.tested.box.check(self.tested.path)
         except RunError as error:
             # onnxruntime accepts much that the checker does not, and loading is checked next.
             return Check("structure", "warning", f"onnx.checker objects: {error}")
         return Check("structure", "passed", f"valid ONNX, with {len(model.graph)} nodes")
 
     def _skipped(self, reason: str) -> Iterator[Check]:
-        wanted = self.gradients or self.subject.manifest is not None
+        wanted = self.gradients or self.tested.manifest is not None
         for name in ["finite", "numpy", *["gradients"] * wanted]:
             yield Check(name, "skipped", reason)
 
@@ -129,29 +131,29 @@ class _Validation:
             self.search.generator.positive = True
             retried, found = self.search.cases()
             if all(is_finite(list(case.outputs.values())) for case in retried):
-                cause = check_finite(self.subject, spoilt[0])
+                cause = check_finite(self.tested, spoilt[0])
                 message = f"with negative inputs, {cause.message}. Positive ones are used instead"
                 return retried, [*found, replace(cause, status="warning", message=message)]
         return cases, findings
 
     def _on_case(self, case: Case) -> Iterator[Check]:
-        subject = self.subject
-        yield check_finite(subject, case)
+        tested = self.tested
+        yield check_finite(tested, case)
         if case.expected:
             yield parity.check_expected(case)
-        yield from _against_numpy(subject, case)
+        yield from _against_numpy(tested, case)
         if self.provider != "cpu":
-            yield cuda.check_placement(subject, case, self.provider)
-            yield parity.check_cuda(subject, case, self.provider)
+            yield cuda.check_placement(tested, case, self.provider)
+            yield parity.check_cuda(tested, case, self.provider)
 
     def _own_gradients(self, cases: list[Case]) -> Iterator[Check]:
         """Build the gradient graph for all weights and float inputs, and check that."""
-        model = self.subject.model
+        model = self.tested.model
         inputs = [x for x in model.graph.inputs if x.const_value is None and _holds_floats(x)]
         try:
             wrt = [*parameters(model), *(str(value.name) for value in inputs)]
             with warnings.catch_warnings(action="ignore"):  # an input may feed another output
-                derived = Subject(gradient_ir(model, wrt=wrt or None), None, self.subject.box)
+                derived = ModelUnderTest(gradient_ir(model, wrt=wrt or None), None, self.tested.box)
         except OnnxOpsError as error:
             yield Check("gradients", "failed", f"the gradient graph cannot be built: {error}")
             return
@@ -160,10 +162,10 @@ class _Validation:
             yield from _labelled(self._on_derived_case(search, case), case)
 
     def _on_derived_case(self, search: Search, original: Case) -> Iterator[Check]:
-        derived = search.generator.subject
-        feeds = {k: x for k, x in original.feeds.items() if k in search.generator.roles}
+        derived = search.generator.tested
+        feeds = {k: x for k, x in original.feeds.items() if k in search.generator.purposes}
         case = search.complete(Case(original.label, feeds))
-        checks = [check_finite(derived, case), *_against_numpy(derived, case, self.subject)]
+        checks = [check_finite(derived, case), *_against_numpy(derived, case, self.tested)]
         for check in checks:
             if check.name == "gradients":
                 yield check
@@ -185,26 +187,28 @@ def _labelled(checks: Iterator[Check], case: Case) -> Iterator[Check]:
         yield Check("run", "failed", f"{error}. The remaining checks did not run", case=case.label)
 
 
-def _against_numpy(subject: Subject, case: Case, source: Subject | None = None) -> Iterator[Check]:
-    """One pass in float64 serves both checks. `source` is the model that `subject` derives from."""
-    manifest, objective = subject.manifest, None
+def _against_numpy(
+    tested: ModelUnderTest, case: Case, source: ModelUnderTest | None = None
+) -> Iterator[Check]:
+    """One pass in float64 serves both checks. `source` is the model that `tested` derives from."""
+    manifest, function = tested.manifest, None
     reference: Arrays | None = None
     try:
         if manifest is None:
-            reference = subject.evaluator.run(case.feeds)
+            reference = tested.evaluator.run(case.feeds)
         else:
-            objective = Objective(subject.evaluator, manifest, case.feeds)
-            reference = objective.outputs
+            function = DifferentiatedFunction(tested.evaluator, manifest, case.feeds)
+            reference = function.outputs
     except NoReference as error:
-        yield parity.check_numpy(subject, case, None)
+        yield parity.check_numpy(tested, case, None)
         if manifest is not None:
             yield Check("gradients", "skipped", str(error), error.node)
         return
-    yield parity.check_numpy(subject, case, reference)
-    if objective is not None:
+    yield parity.check_numpy(tested, case, reference)
+    if function is not None:
         try:
             if source is not None:
                 yield from parity.check_same_function(source, case, reference)
-            yield from check_gradients(subject, case, objective)
+            yield from check_gradients(tested, case, function)
         except NoReference as error:
             yield Check("gradients", "skipped", str(error), error.node)

@@ -12,7 +12,7 @@ from onnx_ops.graph.files.models import load
 from onnx_ops.ops import OPERATORS
 from onnx_ops.validation import cuda
 from onnx_ops.validation.checks import parity
-from onnx_ops.validation.model_under_test import Case, Subject
+from onnx_ops.validation.model_under_test import Case, ModelUnderTest
 from onnx_ops.validation.process.sandbox import sandbox
 from tests.validation.models import found, network, parse
 
@@ -88,7 +88,7 @@ def test_placement_and_comparison(provider):
     """On the CPU this exercises the same code, with the CPU in the GPU's place."""
     feeds = {"x": np.ones((2, 4), np.float32)}
     with sandbox(60, in_process=False) as box:
-        subject = Subject(load(network()), None, box)
+        subject = ModelUnderTest(load(network()), None, box)
         case = Case("ones", feeds, subject.run(feeds))
         placement = cuda.check_placement(subject, case, provider)
         assert placement.status == "passed" and not placement.message.startswith("0")

@@ -15,7 +15,7 @@ from onnx_ops.graph.control import as_list
 from onnx_ops.graph.nodes import ancestors, name_prefix, next_serial, setting
 
 
-def streamline(outputs: Iterable[Tensor], wrt: Sequence[Tensor]) -> None:
+def rewrite_for_gradient(outputs: Iterable[Tensor], wrt: Sequence[Tensor]) -> None:
     outputs = list(outputs)
     nodes = ancestors(outputs)
     matcher = Matcher(nodes, outputs, wrt)

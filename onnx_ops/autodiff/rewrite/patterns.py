@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from onnx_ops.autodiff.walk import influenced
+from onnx_ops.autodiff.walk import active_tensors
 from onnx_ops.graph import Node, Tensor
 
 # A pattern is a name that binds any tensor, a number, or (operator, *patterns of its inputs).
@@ -28,7 +28,7 @@ class Matcher:
         self, nodes: Sequence[Node], outputs: Iterable[Tensor], wrt: Sequence[Tensor]
     ) -> None:
         self.visible = {*outputs, *wrt}
-        self.varying = influenced(nodes, wrt)
+        self.varying = active_tensors(nodes, wrt)
         self.readers: dict[Tensor, set[Node]] = defaultdict(set)
         for node in nodes:
             self.note(node)

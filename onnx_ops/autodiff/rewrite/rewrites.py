@@ -1,4 +1,4 @@
-"""What `streamline` looks for. A rewrite returns new outputs, or gives a node a shortcut."""
+"""The groups that `rewrite_for_gradient` looks for. Each gets new outputs or a custom VJP."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -8,7 +8,7 @@ import numpy as np
 
 from onnx_ops.autodiff.broadcasting import unbroadcast
 from onnx_ops.autodiff.products import transposed_product
-from onnx_ops.autodiff.registry import LOWERINGS, RULES, Cotangents, shortcut
+from onnx_ops.autodiff.registry import LOWERINGS, RULES, Cotangents, custom_vjp
 from onnx_ops.autodiff.rewrite.patterns import Match, Matcher, Pattern
 from onnx_ops.graph import Node, Tensor, op
 from onnx_ops.graph.control import as_list
@@ -81,7 +81,7 @@ def _differentiate_as(op_type: str, node: Node, x: Tensor) -> None:
     if x.shape == node.output.shape:
         whole = Node(op_type, [x], {}, opset=first_opset(op_type), outputs=[node.output])
         rule = RULES["", op_type].function
-        shortcut(node.output, [x], lambda cotangents: as_list(rule(whole, cotangents[0])))  # type: ignore[arg-type]
+        custom_vjp(node.output, [x], lambda cotangents: as_list(rule(whole, cotangents[0])))  # type: ignore[arg-type]
 
 
 def _gelu_patterns() -> Iterator[tuple[object, ...]]:
@@ -101,7 +101,7 @@ def _gelu(node: Node, found: Match, matcher: Matcher) -> None:
 @_rewrites(("Mul", "x", ("Sigmoid", "x")))
 def _swish(node: Node, found: Match, matcher: Matcher) -> None:
     y, gate = node.output, found.nodes[1].output
-    shortcut(
+    custom_vjp(
         y,
         [found.tensors["x"]],
         lambda gs: [g * (gate + y * (1 - gate)) for g in gs if g is not None],
@@ -130,7 +130,7 @@ def _attention(node: Node, found: Match, matcher: Matcher) -> None:
         for_values = transposed_product(weights, g)
         return [unbroadcast(spread * weights, weights), unbroadcast(for_values, values)]
 
-    shortcut(node.output, [found.tensors["scores"], values], backward)
+    custom_vjp(node.output, [found.tensors["scores"], values], backward)
 
 
 @_rewrites(("Div", ("MatMul", "a", "b"), "factor"), ("Mul", ("MatMul", "a", "b"), "factor"))
@@ -144,7 +144,7 @@ def _scaled_product(node: Node, found: Match, matcher: Matcher) -> None:
             unscaled: Any = RULES["", "MatMul"].function(product, cotangents[0])
             return [g * scale for g in unscaled]
 
-        shortcut(node.output, product.operands, backward)
+        custom_vjp(node.output, product.operands, backward)
 
 
 def _layer_norm_patterns() -> Iterator[tuple[object, ...]]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from onnx_ops.autodiff.cotangents import add, or_zeros, zeros
 from onnx_ops.autodiff.registry import Cotangents, Gradients, vjp
 from onnx_ops.autodiff.rules._saved_states import save_loop_states, save_scan_states
-from onnx_ops.autodiff.walk import influenced, pullback, wanted
+from onnx_ops.autodiff.walk import active_tensors, pullback, wanted
 from onnx_ops.errors import GradientError
 from onnx_ops.graph import Node, Tensor, as_tensor, cond, loop, op, scan
 from onnx_ops.graph.nodes import Body
@@ -87,7 +87,7 @@ class _Recurrence:
         picked = {index for index, x in enumerate(node.inputs) if wanted(x)}
         returned = body.outputs[_outputs_before_states(node) :][:count]
         while True:
-            active = influenced(body.nodes, [*captures, *(body.inputs[i] for i in picked)])
+            active = active_tensors(body.nodes, [*captures, *(body.inputs[i] for i in picked)])
             reached = {first + i for i, x in enumerate(returned) if x in active}
             if reached <= picked:
                 break

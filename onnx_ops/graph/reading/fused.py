@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from onnx_ops.errors import GraphError
-from onnx_ops.graph.builder import Operator, Tensor, all_outputs, op
+from onnx_ops.graph.builder import StandardOperator, Tensor, all_outputs, op
 from onnx_ops.graph.helpers import arange, full, zeros_like
 from onnx_ops.graph.nodes import Node
 from onnx_ops.graph.reading import fused_attention
@@ -20,7 +20,7 @@ _ACTIVATION_PARAMETERS = {"LeakyRelu": ["alpha"], "HardSigmoid": ["alpha", "beta
 
 def lower(node: Node, outputs: int) -> list[Tensor] | None:
     """At least `outputs` tensors that replace the node's, or `None` if it has to stay as it is."""
-    if (restate := LOWERINGS.get((node.domain, node.op_type))) is None:
+    if (restate := FUSED_OPERATORS.get((node.domain, node.op_type))) is None:
         return None
     try:
         results = restate(node)
@@ -67,7 +67,7 @@ def _fused_gemm(node: Node) -> list[Tensor]:
     y = op.Gemm(*node.inputs, **_without_activation(node))
     prefix = "activation_"
     attrs = {k.removeprefix(prefix): v for k, v in node.attrs.items() if k.startswith(prefix)}
-    return [Operator(node.attr("activation", "Identity"))(y, **attrs)]
+    return [StandardOperator(node.attr("activation", "Identity"))(y, **attrs)]
 
 
 def _fused_conv(node: Node) -> list[Tensor]:
@@ -77,7 +77,7 @@ def _fused_conv(node: Node) -> list[Tensor]:
     if name == "Clip":
         return [op.Clip(y, *numbers)]
     attrs = dict(zip(_ACTIVATION_PARAMETERS.get(name, []), numbers, strict=False))
-    return [Operator(name)(y, **attrs)]
+    return [StandardOperator(name)(y, **attrs)]
 
 
 def _layer_norm(node: Node, x: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
@@ -131,7 +131,7 @@ def _embed_layer_norm(node: Node) -> list[Tensor]:
 
 
 # (domain, operator): the outputs of the standard nodes that replace it.
-LOWERINGS: dict[tuple[str, str], Callable[[Node], list[Tensor]]] = {
+FUSED_OPERATORS: dict[tuple[str, str], Callable[[Node], list[Tensor]]] = {
     ("", "SimplifiedLayerNormalization"): _simplified_layer_norm,
     (_MICROSOFT, "Attention"): fused_attention.self_attention,
     (_MICROSOFT, "BiasGelu"): _gelu,

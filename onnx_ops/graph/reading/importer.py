@@ -20,12 +20,14 @@ from onnx_ops.graph.nodes import Node, current_scope, next_serial
 from onnx_ops.graph.reading import fused
 from onnx_ops.graph.reading.upgrade import OLDEST_OPSET, upgrade
 from onnx_ops.graph.schemas import BASE_OPSET, python_value
-from onnx_ops.graph.shapes.tensor_info import Facts, facts_of_data, facts_of_type
+from onnx_ops.graph.shapes.tensor_info import TensorInfo, facts_of_data, facts_of_type
 
 # Calls of these functions and of our own stay one node, for their rule's sake. Others are inlined.
 KEPT_FUNCTIONS: set[tuple[str, str]] = set()
 # What the outputs of a foreign node are, where the file does not say.
-FOREIGN_OUTPUTS: dict[tuple[str, str], Callable[[Node, Sequence[Facts]], Sequence[Facts]]] = {}
+FOREIGN_OUTPUTS: dict[
+    tuple[str, str], Callable[[Node, Sequence[TensorInfo]], Sequence[TensorInfo]]
+] = {}
 
 
 @dataclass
@@ -89,7 +91,7 @@ def _opsets(imports: Mapping[str, int]) -> dict[str, int]:
     return {"" if domain == "ai.onnx" else domain: version for domain, version in imports.items()}
 
 
-def _declared(value: ir.Value) -> Facts:
+def _declared(value: ir.Value) -> TensorInfo:
     return facts_of_type(ir.serde.serialize_value(value).type)
 
 
@@ -280,7 +282,7 @@ class _Importer:
         if key in FOREIGN_OUTPUTS:
             return attach(node, FOREIGN_OUTPUTS[key](node, declared))
         if node.schema is not None:
-            declared += [Facts()] * (node.schema.min_output - len(declared))
+            declared += [TensorInfo()] * (node.schema.min_output - len(declared))
         return attach(node, replay.lenient_facts(node, declared))
 
 

@@ -13,7 +13,7 @@ from onnx_ops.graph.schemas import onnx_attribute
 from onnx_ops.graph.shapes import symbols
 from onnx_ops.graph.shapes.known_values import items_of, known_value
 from onnx_ops.graph.shapes.symbols import Dim, Shape, Symbol
-from onnx_ops.graph.shapes.tensor_info import Facts, facts_of_type
+from onnx_ops.graph.shapes.tensor_info import TensorInfo, facts_of_type
 
 _BROADCASTING = frozenset(
     (
@@ -26,11 +26,15 @@ _SAME_SHAPE = frozenset(["GroupNormalization", "MeanVarianceNormalization", "Cum
 
 
 def infer(
-    schema: OpSchema, opset: int, attrs: Mapping[str, Any], inputs: Sequence[Facts | None], n: int
-) -> list[Facts]:
-    """Facts about the `n` outputs. Raises `GraphError` if the node is invalid."""
+    schema: OpSchema,
+    opset: int,
+    attrs: Mapping[str, Any],
+    inputs: Sequence[TensorInfo | None],
+    n: int,
+) -> list[TensorInfo]:
+    """What is known of the `n` outputs. Raises `GraphError` if the node is invalid."""
     if any(x is not None and x.dtype is None and x.container is None for x in inputs):
-        return [Facts(_fixed_type(schema))] * n
+        return [TensorInfo(_fixed_type(schema))] * n
     outputs = _onnx_inference(schema, opset, attrs, inputs, n)
     if outputs[0].container is not None and not schema.domain:
         return [_with_element_rank(outputs[0], schema.name, inputs)]
@@ -39,7 +43,7 @@ def infer(
     first = outputs[0]
     _check_static_sizes(schema.name, attrs, inputs, first.shape)
     if first.dtype is None and schema.name in _SAME_SHAPE:
-        first = Facts(inputs[0].dtype)
+        first = TensorInfo(inputs[0].dtype)
     shape = _sharper_shape(schema.name, attrs, inputs, inputs[0].shape, first.shape)
     first = replace(first, shape=first.shape if shape is None else shape)
     if schema.name == "MaxPool":
@@ -50,7 +54,10 @@ def infer(
 
 
 def _check_static_sizes(
-    op_type: str, attrs: Mapping[str, Any], inputs: Sequence[Facts | None], result: Shape | None
+    op_type: str,
+    attrs: Mapping[str, Any],
+    inputs: Sequence[TensorInfo | None],
+    result: Shape | None,
 ) -> None:
     """Mistakes that ONNX's inference lets through, though no run could succeed."""
     source = None if inputs[0] is None else inputs[0].shape
@@ -66,14 +73,16 @@ def _check_static_sizes(
             raise GraphError(f"the index {indices} is out of range for an axis of {size}")
 
 
-def _with_element_rank(output: Facts, op_type: str, inputs: Sequence[Facts | None]) -> Facts:
+def _with_element_rank(
+    output: TensorInfo, op_type: str, inputs: Sequence[TensorInfo | None]
+) -> TensorInfo:
     """A sequence keeps only its elements' rank, since a loop may add ones of other sizes."""
     assert output.container is not None
     if not output.container.HasField("sequence_type"):
         return output
     element = inputs[1] if op_type == "SequenceInsert" else None
     element = element or facts_of_type(output.container.sequence_type.elem_type)
-    element = Facts(output.dtype, element.shape and symbols.unknown(len(element.shape)))
+    element = TensorInfo(output.dtype, element.shape and symbols.unknown(len(element.shape)))
     return replace(output, container=onnx.helper.make_sequence_type_proto(element.type_proto()))
 
 
@@ -87,8 +96,12 @@ def _fixed_type(schema: OpSchema) -> Any:
 
 
 def _onnx_inference(
-    schema: OpSchema, opset: int, attrs: Mapping[str, Any], inputs: Sequence[Facts | None], n: int
-) -> list[Facts]:
+    schema: OpSchema,
+    opset: int,
+    attrs: Mapping[str, Any],
+    inputs: Sequence[TensorInfo | None],
+    n: int,
+) -> list[TensorInfo]:
     given = {f"input_{i}": facts for i, facts in enumerate(inputs) if facts is not None}
     node = onnx.NodeProto(
         op_type=schema.name,
@@ -119,7 +132,7 @@ def _onnx_inference(
 def _sharper_shape(
     op_type: str,
     attrs: Mapping[str, Any],
-    inputs: Sequence[Facts | None],
+    inputs: Sequence[TensorInfo | None],
     source: Shape | None,
     inferred: Shape | None,
 ) -> Shape | None:
@@ -175,7 +188,7 @@ def _sharper_shape(
     return None
 
 
-def _as_shape(facts: Facts | None) -> Shape | None:
+def _as_shape(facts: TensorInfo | None) -> Shape | None:
     items = items_of(facts)
     return None if items is None else tuple(Symbol() if x is None else x for x in items.flat)
 
@@ -215,7 +228,7 @@ def _window_counts(
     return counts
 
 
-def _runs_back_to_the_start(inputs: Sequence[Facts | None]) -> bool:
+def _runs_back_to_the_start(inputs: Sequence[TensorInfo | None]) -> bool:
     """With a negative step, onnxruntime reads the largest integer as "no end"; ONNX does not."""
     ends, steps = (None if x is None else x.constant for x in [*inputs, None, None][2:5:2])
     if ends is None or steps is None:
@@ -223,7 +236,9 @@ def _runs_back_to_the_start(inputs: Sequence[Facts | None]) -> bool:
     return bool(((steps < 0) & (ends >= 2**31 - 1)).any())
 
 
-def _sliced(source: Shape, inputs: Sequence[Facts | None], inferred: Shape | None) -> Shape | None:
+def _sliced(
+    source: Shape, inputs: Sequence[TensorInfo | None], inferred: Shape | None
+) -> Shape | None:
     """Axes that a Slice does not name keep their size, even if its bounds are dynamic."""
     if _runs_back_to_the_start(inputs):
         inferred = None
@@ -235,7 +250,7 @@ def _sliced(source: Shape, inputs: Sequence[Facts | None], inferred: Shape | Non
 
 
 def _rank_only(
-    op_type: str, attrs: Mapping[str, Any], source: Shape, axes: Facts | None
+    op_type: str, attrs: Mapping[str, Any], source: Shape, axes: TensorInfo | None
 ) -> Shape | None:
     """ONNX gives up on the rank when axes or pads are run-time inputs, though it is certain."""
     if op_type in _SAME_SHAPE - {"Pad"}:

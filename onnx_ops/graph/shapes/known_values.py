@@ -9,7 +9,7 @@ import numpy as np
 
 from onnx_ops.graph.shapes import symbols
 from onnx_ops.graph.shapes.symbols import Symbol
-from onnx_ops.graph.shapes.tensor_info import MAX_KNOWN_ELEMENTS, Array, Facts
+from onnx_ops.graph.shapes.tensor_info import MAX_KNOWN_ELEMENTS, Array, TensorInfo
 
 Item = int | Symbol | None
 
@@ -78,7 +78,7 @@ _ELEMENTWISE: dict[str, Callable[..., Item]] = {
 }
 
 
-def items_of(facts: Facts | None) -> Array | None:
+def items_of(facts: TensorInfo | None) -> Array | None:
     """The elements of a small tensor of static shape, with `None` for each unknown one."""
     if facts is None or facts.shape is None:
         return None
@@ -91,7 +91,7 @@ def items_of(facts: Facts | None) -> Array | None:
 
 
 def known_value(
-    op_type: str, attrs: Mapping[str, Any], inputs: Sequence[Facts | None], output: Facts
+    op_type: str, attrs: Mapping[str, Any], inputs: Sequence[TensorInfo | None], output: TensorInfo
 ) -> Array | None:
     """What is known of the elements of a node's only output."""
     first = inputs[0] if inputs else None
@@ -111,9 +111,9 @@ def known_value(
 def _evaluate(
     op_type: str,
     attrs: Mapping[str, Any],
-    inputs: Sequence[Facts | None],
-    first: Facts,
-    output: Facts,
+    inputs: Sequence[TensorInfo | None],
+    first: TensorInfo,
+    output: TensorInfo,
     blank: Array,
 ) -> Any:
     if op_type in ("Shape", "Size"):

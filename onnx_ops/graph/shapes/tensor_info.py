@@ -20,7 +20,7 @@ MAX_KNOWN_ELEMENTS = 64
 
 
 @dataclass(frozen=True, eq=False)
-class Facts:
+class TensorInfo:
     """`None` always stands for "not known".
 
     `known` holds a small value. For integers and booleans it is an array of objects, each a
@@ -67,25 +67,25 @@ def is_float(dtype: DType | None) -> bool:
     return dtype is not None and ir.DataType.from_numpy(dtype).is_floating_point()
 
 
-def facts_of_data(data: ir.TensorProtocol) -> Facts:
+def facts_of_data(data: ir.TensorProtocol) -> TensorInfo:
     dtype, shape = data.dtype.numpy(), tuple(data.shape.numpy())
     if data.size > MAX_KNOWN_ELEMENTS or dtype.kind not in "fiub":
-        return Facts(dtype, shape)
+        return TensorInfo(dtype, shape)
     value = np.asarray(data.numpy())
-    return Facts(dtype, shape, value if dtype.kind == "f" else value.astype(object))
+    return TensorInfo(dtype, shape, value if dtype.kind == "f" else value.astype(object))
 
 
-def facts_of_type(proto: onnx.TypeProto, symbols: dict[str, Symbol] | None = None) -> Facts:
+def facts_of_type(proto: onnx.TypeProto, symbols: dict[str, Symbol] | None = None) -> TensorInfo:
     """Read an ONNX type. An axis whose name is not in `symbols` gets a symbol of its own."""
     kind = proto.WhichOneof("value")
     if kind in ("sequence_type", "optional_type"):
-        return Facts(facts_of_type(getattr(proto, kind).elem_type).dtype, container=proto)
+        return TensorInfo(facts_of_type(getattr(proto, kind).elem_type).dtype, container=proto)
     if kind != "tensor_type":
-        return Facts(container=proto if kind else None)
+        return TensorInfo(container=proto if kind else None)
     tensor = proto.tensor_type
     dtype = ir.DataType(tensor.elem_type).numpy() if tensor.elem_type else None
     if not tensor.HasField("shape"):
-        return Facts(dtype)
+        return TensorInfo(dtype)
 
     def read(dim: onnx.TensorShapeProto.Dimension) -> int | Symbol:
         if dim.HasField("dim_value") and dim.dim_value >= 0:
@@ -95,4 +95,4 @@ def facts_of_type(proto: onnx.TypeProto, symbols: dict[str, Symbol] | None = Non
         # Exporters write "?" on unrelated axes, and onnxruntime would take them to be equal.
         return Symbol(dim.dim_param if dim.dim_param not in ("", "?") else None)
 
-    return Facts(dtype, tuple(read(dim) for dim in tensor.shape.dim))
+    return TensorInfo(dtype, tuple(read(dim) for dim in tensor.shape.dim))

@@ -12,7 +12,7 @@ from onnx_ops.graph.builder import Tensor
 from onnx_ops.graph.nodes import MAIN, Body, Node, Scope, ancestors
 from onnx_ops.graph.schemas import BASE_OPSET, IR_VERSION, onnx_attribute
 from onnx_ops.graph.shapes.symbols import Symbol
-from onnx_ops.graph.shapes.tensor_info import Facts
+from onnx_ops.graph.shapes.tensor_info import TensorInfo
 from onnx_ops.graph.writing.simplify import Simplifier
 
 # These changed their meaning in the given opset, so an older node cannot sit in a newer file.
@@ -201,7 +201,7 @@ class _Graph:
                 return source.serial, node.serial
         return node.serial, -1
 
-    def _typed(self, value: ir.Value, facts: Facts) -> ir.Value:
+    def _typed(self, value: ir.Value, facts: TensorInfo) -> ir.Value:
         if self.parent is None and self.in_function:
             return value
         if self.scope is not MAIN and facts.shape is not None:
@@ -276,7 +276,7 @@ class _Graph:
             )
             # onnxruntime cannot infer the type behind a foreign node, even in a function.
             declare = node.domain and tensor.facts.dtype is not None
-            facts = tensor.facts if node.function is None else Facts(tensor.facts.dtype)
+            facts = tensor.facts if node.function is None else TensorInfo(tensor.facts.dtype)
             self.values[tensor] = self._typed(value, facts) if declare else value
         values = [self.values[tensor] for tensor in outputs]
         self.nodes.append(

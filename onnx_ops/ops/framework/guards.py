@@ -9,7 +9,7 @@ from onnx_ops.errors import InputError
 from onnx_ops.graph.builder import Tensor, op, vector
 from onnx_ops.graph.helpers import assume_shape, fails_if
 from onnx_ops.graph.shapes.symbols import Dim, Symbol
-from onnx_ops.graph.shapes.tensor_info import DType, Facts
+from onnx_ops.graph.shapes.tensor_info import DType, TensorInfo
 from onnx_ops.ops.framework.signature import (
     VALUE_TYPES,
     Axis,
@@ -86,12 +86,14 @@ class Layout:
         where = f", where {' and '.join(origins)}" if origins else ""
         return f"{slot.name} must have the shape [{','.join(map(str, axes))}]{where}"
 
-    def facts(self, slot: Slot, dtype: DType) -> Facts:
+    def facts(self, slot: Slot, dtype: DType) -> TensorInfo:
         """What is known of an output."""
         if (axes := slot.spread(self.counts)) is None:
-            return Facts(slot.dtype(dtype))
+            return TensorInfo(slot.dtype(dtype))
         dims = [self.proven(axis) for axis in axes]
-        return Facts(slot.dtype(dtype), tuple(Symbol() if dim is None else dim for dim in dims))
+        return TensorInfo(
+            slot.dtype(dtype), tuple(Symbol() if dim is None else dim for dim in dims)
+        )
 
 
 def layout_of(slots: Sequence[Slot], tensors: Tensors) -> Layout:

@@ -15,7 +15,7 @@ from onnx_ops.graph.builder import Tensor, attach, constant, op, vector
 from onnx_ops.graph.helpers import assume_shape, guarded
 from onnx_ops.graph.nodes import Node
 from onnx_ops.graph.shapes.symbols import unknown
-from onnx_ops.graph.shapes.tensor_info import Facts
+from onnx_ops.graph.shapes.tensor_info import TensorInfo
 
 # The extensions keep one table for each domain, and a table that grows breaks the sessions that use
 # it. With a domain of its own, this op and other people's cannot break each other.
@@ -27,12 +27,12 @@ BUFFER_TYPES = (np.dtype(np.float64), np.dtype(np.int64), np.dtype(np.int64))
 ENTRY = ("first element", "end of elements", "first size", "end of sizes")
 
 
-def buffer_facts() -> list[Facts]:
-    return [Facts(dtype, unknown(1)) for dtype in BUFFER_TYPES]
+def buffer_facts() -> list[TensorInfo]:
+    return [TensorInfo(dtype, unknown(1)) for dtype in BUFFER_TYPES]
 
 
 def call_numpy(
-    name: str, inputs: Mapping[str, Tensor], attrs: Mapping[str, Any], outputs: Sequence[Facts]
+    name: str, inputs: Mapping[str, Tensor], attrs: Mapping[str, Any], outputs: Sequence[TensorInfo]
 ) -> list[Tensor]:
     """The results of the NumPy reference of the operator `name`."""
     # Each buffer starts with a filler, so that none is empty.

@@ -13,7 +13,7 @@ from onnx_ops.graph.builder import Tensor
 from onnx_ops.graph.shapes.tensor_info import Array, DType
 from onnx_ops.graph.writing.serialize import build_ir
 from onnx_ops.training.batches import Batch, conformed, declared
-from onnx_ops.training.training_graph import Problem
+from onnx_ops.training.training_graph import TrainingGraph
 
 Values = dict[str, ort.OrtValue]
 
@@ -45,7 +45,9 @@ class Device:
 class BatchRunner:
     """Computes `outputs` from a batch and the current weights."""
 
-    def __init__(self, problem: Problem, outputs: Mapping[str, Tensor], device: Device) -> None:
+    def __init__(
+        self, problem: TrainingGraph, outputs: Mapping[str, Tensor], device: Device
+    ) -> None:
         inputs = [*problem.inputs, *problem.weights.values()]
         model = build_ir(inputs, outputs, opset=problem.model.opset)
         self._session, self._device = device.session(model), device

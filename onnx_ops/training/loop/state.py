@@ -11,8 +11,8 @@ from onnx_ops.graph.control import cond
 from onnx_ops.graph.shapes.tensor_info import DType
 from onnx_ops.graph.writing.serialize import build_ir
 from onnx_ops.training.loop.device import Device, Values
-from onnx_ops.training.optim.update import Recipe, named, update
-from onnx_ops.training.training_graph import Problem
+from onnx_ops.training.optim.update import UpdateConfig, named, update
+from onnx_ops.training.training_graph import TrainingGraph
 
 # On a CPU, large weights are updated in slices, so that the optimiser's dozen passes over one
 # slice stay in the cache. The limit on their number keeps the graph small for huge models.
@@ -42,7 +42,7 @@ class _Slice:
 class State:
     """`values` has the keys of `update`'s state."""
 
-    def __init__(self, problem: Problem, recipe: Recipe, device: Device) -> None:
+    def __init__(self, problem: TrainingGraph, recipe: UpdateConfig, device: Device) -> None:
         self.values = {"step": device.copy_of(np.array(0, np.int64))}
         for name, data in problem.initial.items():
             self.values[f"weight/{name}"] = device.copy_of(data.numpy())
@@ -103,7 +103,7 @@ class State:
 class Sums:
     """What several batches measured, added up."""
 
-    def __init__(self, problem: Problem, device: Device) -> None:
+    def __init__(self, problem: TrainingGraph, device: Device) -> None:
         self.values: Values = {}
         totals, terms = {}, {}
         for key in problem.measured:

@@ -25,10 +25,10 @@ from onnx_ops.training.loop.state import State, Sums
 from onnx_ops.training.losses.named import LossLike
 from onnx_ops.training.optim.optimizers import Optimizer
 from onnx_ops.training.optim.schedules import Schedule
-from onnx_ops.training.optim.update import Recipe
-from onnx_ops.training.training_graph import pose, pose_for_evaluation
+from onnx_ops.training.optim.update import UpdateConfig
+from onnx_ops.training.training_graph import build_training_graph, pose_for_evaluation
 from onnx_ops.training.weights.parameters import Patterns
-from onnx_ops.training.weights.write_back import Original, fingerprint
+from onnx_ops.training.weights.write_back import SourceModel, fingerprint
 
 _BYTES_WORTH_COLLECTING = 2**22
 
@@ -57,7 +57,7 @@ class Trainer:
         provider: str = "cpu",
         threads: int | None = None,
     ) -> None:
-        recipe = Recipe.of(optimizer, clip_norm, schedule)
+        recipe = UpdateConfig.of(optimizer, clip_norm, schedule)
         require_number("lr", lr)
         require_count("accumulate", accumulate)
         self.lr = lr
@@ -68,9 +68,9 @@ class Trainer:
         self._optimizer = f"{recipe.optimizer.name} {[*map(float, recipe.optimizer.betas)]}"
         self._device = Device(runtime.device(provider), threads)
 
-        problem = pose(load(model), loss, of, wrt, update_batch_norm)
+        problem = build_training_graph(load(model), loss, of, wrt, update_batch_norm)
         self._changing, self._measured = list(problem.weights), set(problem.measured)
-        self._original = Original(model, problem.model, self._changing)
+        self._original = SourceModel(model, problem.model, self._changing)
         self._fingerprint = fingerprint(problem.model)
         self._runner = BatchRunner(problem, problem.reports | problem.measured, self._device)
         self._state = State(problem, recipe, self._device)

@@ -13,7 +13,7 @@ from onnx_ops.graph.builder import Size, Tensor, as_tensor, constant, op, vector
 from onnx_ops.graph.helpers import arange, assume_shape, fails_if, full, guarded
 from onnx_ops.graph.reading.importer import Imported
 from onnx_ops.graph.shapes.symbols import Dim, Symbol
-from onnx_ops.graph.shapes.tensor_info import Facts
+from onnx_ops.graph.shapes.tensor_info import TensorInfo
 from onnx_ops.training.losses.layout import class_axis_of, time_first
 from onnx_ops.training.losses.outputs import Logits, find_output, logits_behind
 
@@ -107,7 +107,7 @@ def _input_like(name: str, dtype: DTypeLike, x: Tensor, axes: Sequence[int]) -> 
     """
     shape = tuple(x.shape[axis] for axis in axes)
     dims = tuple(size if isinstance(size, int) else Symbol(size.label) for size in shape)
-    given = Tensor(Facts(np.dtype(dtype), dims), name=name)
+    given = Tensor(TensorInfo(np.dtype(dtype), dims), name=name)
     if dims == shape:
         return [given, given]
     wanted = vector(*(x.size(axis) for axis in axes))
@@ -164,7 +164,7 @@ def _ctc(loss: Loss, model: Imported, of: str, output: Tensor) -> Objective:
     scores, frames, optional, blank = ctc_frames(loss, model, of, output)
     batch = scores.size(1)
     rows = batch if isinstance(batch, int) else Symbol("batch")
-    labels = Tensor(Facts(np.dtype(np.int64), (rows, Symbol("label_length"))), name="labels")
+    labels = Tensor(TensorInfo(np.dtype(np.int64), (rows, Symbol("label_length"))), name="labels")
     given, lengths = _input_like("label_lengths", np.int64, scores, [1])
     losses, _ = ops.warpctc(scores, labels, frames, lengths, blank=blank)
     repeats = op.Equal(labels[:, 1:], labels[:, :-1])
@@ -187,7 +187,7 @@ def _ctc(loss: Loss, model: Imported, of: str, output: Tensor) -> Objective:
 
 def _optional_lengths(batch: Size, frames: Size) -> tuple[Tensor, Tensor]:
     """An input whose default is empty, which stands for all frames."""
-    facts = Facts(np.dtype(np.int64), (Symbol(),))
+    facts = TensorInfo(np.dtype(np.int64), (Symbol(),))
     given = Tensor(facts, name="logits_lengths", data=constant([]).data)
     wrong = (op.Size(given) > 0) & ~op.Equal(op.Size(given), batch)
     count = guarded(as_tensor(batch), wrong, "logits_lengths needs one length for each sample")

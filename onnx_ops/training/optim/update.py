@@ -22,19 +22,21 @@ _NORM_EPSILON = 1e-6
 
 
 @dataclass(frozen=True)
-class Recipe:
+class UpdateConfig:
     optimizer: Optimizer
     clip_norm: float | None
     schedule: Schedule
 
     @staticmethod
-    def of(optimizer: str | Optimizer, clip: float | None, schedule: Schedule | None) -> "Recipe":
+    def of(
+        optimizer: str | Optimizer, clip: float | None, schedule: Schedule | None
+    ) -> "UpdateConfig":
         if clip is not None:
             require_number("clip_norm", clip, positive=True)
         if not isinstance(schedule, Schedule | None):
             raise InputError(f"`schedule` must be a `Schedule`, not {schedule!r}")
         optimizer = optimizer if isinstance(optimizer, Optimizer) else Optimizer(optimizer)
-        return Recipe(optimizer, clip, schedule or Schedule())
+        return UpdateConfig(optimizer, clip, schedule or Schedule())
 
 
 def named(kind: str, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -44,7 +46,7 @@ def named(kind: str, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def update(
-    recipe: Recipe,
+    recipe: UpdateConfig,
     state: Mapping[str, Tensor],
     measured: Mapping[str, Tensor],
     momenta: Mapping[str, float],

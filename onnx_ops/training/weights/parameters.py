@@ -19,7 +19,7 @@ from onnx_ops.graph.files.models import ModelLike
 from onnx_ops.graph.nodes import ancestors
 from onnx_ops.graph.reading.importer import Imported, import_model
 from onnx_ops.training.weights.torch_records import origins
-from onnx_ops.training.weights.uses import Role, roles, upstream
+from onnx_ops.training.weights.uses import Use, find_uses, upstream
 
 Patterns = str | Sequence[str] | None
 
@@ -56,7 +56,7 @@ def weight_names(model: Imported, also_from: Iterable[Tensor] = ()) -> list[str]
     if not any(tensor.is_float for tensor in model.outputs.values()):
         # A model that returns only class ids still has weights, behind its last ArgMax.
         outputs += [x for node in ancestors(outputs) if "Arg" in node.op_type for x in node.sources]
-    uses, reached = roles(outputs), upstream(outputs, through_settings=False)
+    uses, reached = find_uses(outputs), upstream(outputs, through_settings=False)
     stored = [name for name in model.stored if model.tensors[name].is_float]
     candidates = [name for name in stored if model.tensors[name] in reached]
     constants = {name for name in candidates if model.stored[name].producer() is not None}
@@ -71,28 +71,28 @@ def weight_names(model: Imported, also_from: Iterable[Tensor] = ()) -> list[str]
 
     def is_weight(name: str) -> bool:
         tensor, kinds = model.tensors[name], recorded.get(name)
-        if tensor.data is None or tensor.data.size == 0 or Role.STATISTIC in uses[tensor]:
+        if tensor.data is None or tensor.data.size == 0 or Use.STATISTIC in uses[tensor]:
             return False
-        if kinds is not None and (kinds or Role.KERNEL not in uses[tensor]):
+        if kinds is not None and (kinds or Use.KERNEL not in uses[tensor]):
             return "PARAMETER" in kinds
         return _looks_learnt(name, tensor.data, uses[tensor], names_literals)
 
     return list(filter(is_weight, candidates))
 
 
-def _looks_learnt(name: str, data: ir.TensorProtocol, uses: set[Role], trust_name: bool) -> bool:
-    if Role.KERNEL in uses:
+def _looks_learnt(name: str, data: ir.TensorProtocol, uses: set[Use], trust_name: bool) -> bool:
+    if Use.KERNEL in uses:
         return True
     if _NOT_LEARNT.search(name):
         return False
     values = np.unique(data.numpy().reshape(-1)[:_SAMPLE_SIZE].astype(np.float64)).tolist()
     is_matrix = sum(size > 1 for size in data.shape.numpy()) > 1
     is_mask = values[0] <= _MASKING_VALUE or (values == [0, 1] and is_matrix)
-    if is_mask or (values == [0] and Role.STATE in uses):
+    if is_mask or (values == [0] and Use.STATE in uses):
         return False
     if _MADE_UP.search(name):
         return data.size > 1 and values not in ([0], [1])
-    return data.size > 1 or Role.AFFINE in uses or trust_name or bool(_LEARNT.search(name))
+    return data.size > 1 or Use.AFFINE in uses or trust_name or bool(_LEARNT.search(name))
 
 
 def select(

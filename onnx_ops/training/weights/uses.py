@@ -9,7 +9,7 @@ from onnx_ops.graph.builder import Tensor
 from onnx_ops.graph.nodes import Node, ancestors
 
 
-class Role(Enum):
+class Use(Enum):
     KERNEL = auto()  # the weight or bias of a layer
     AFFINE = auto()  # the scale or shift of a normalisation
     STATE = auto()  # where a recurrence starts
@@ -18,24 +18,24 @@ class Role(Enum):
     OPERAND = auto()  # anything else
 
 
-def _table(*rows: tuple[str, Role, Iterable[int]]) -> dict[tuple[str, int], Role]:
+def _table(*rows: tuple[str, Use, Iterable[int]]) -> dict[tuple[str, int], Use]:
     return {(name, i): role for names, role, slots in rows for name in names.split() for i in slots}
 
 
-_ROLES = _table(
-    ("MatMul Gemm Einsum", Role.KERNEL, [0, 1, 2]),
-    ("Conv ConvTranspose PRelu", Role.KERNEL, [1, 2]),
-    ("RNN GRU LSTM", Role.KERNEL, [1, 2, 3, 7]),
-    ("RNN GRU LSTM", Role.STATE, [5, 6]),
-    ("BatchNormalization InstanceNormalization GroupNormalization", Role.AFFINE, [1, 2]),
-    ("LayerNormalization RMSNormalization", Role.AFFINE, [1, 2]),
-    ("BatchNormalization", Role.STATISTIC, [3, 4]),
-    ("Resize Clip Pow Dropout Pad RotaryEmbedding OneHot", Role.SETTING, [1, 2, 3]),
-    ("CastLike RoiAlign MaxRoiPool Mod", Role.SETTING, [1]),
-    ("QuantizeLinear DequantizeLinear", Role.SETTING, [1, 2]),
-    ("QLinearConv QLinearMatMul", Role.SETTING, [1, 4, 6]),
-    ("NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss STFT", Role.SETTING, [2]),
-    ("Range", Role.SETTING, [0, 1, 2]),
+_USES = _table(
+    ("MatMul Gemm Einsum", Use.KERNEL, [0, 1, 2]),
+    ("Conv ConvTranspose PRelu", Use.KERNEL, [1, 2]),
+    ("RNN GRU LSTM", Use.KERNEL, [1, 2, 3, 7]),
+    ("RNN GRU LSTM", Use.STATE, [5, 6]),
+    ("BatchNormalization InstanceNormalization GroupNormalization", Use.AFFINE, [1, 2]),
+    ("LayerNormalization RMSNormalization", Use.AFFINE, [1, 2]),
+    ("BatchNormalization", Use.STATISTIC, [3, 4]),
+    ("Resize Clip Pow Dropout Pad RotaryEmbedding OneHot", Use.SETTING, [1, 2, 3]),
+    ("CastLike RoiAlign MaxRoiPool Mod", Use.SETTING, [1]),
+    ("QuantizeLinear DequantizeLinear", Use.SETTING, [1, 2]),
+    ("QLinearConv QLinearMatMul", Use.SETTING, [1, 4, 6]),
+    ("NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss STFT", Use.SETTING, [2]),
+    ("Range", Use.SETTING, [0, 1, 2]),
 )
 # Their result is their first input, rearranged, so it has the role that their result has.
 _REARRANGING = frozenset(
@@ -43,11 +43,11 @@ _REARRANGING = frozenset(
 )
 
 
-def _role(node: Node, index: int) -> Role:
+def _use(node: Node, index: int) -> Use:
     if node.op_type in ("Loop", "Scan"):
         is_state = index < len(node.inputs) - node.attrs.get("num_scan_inputs", 0)
-        return Role.STATE if is_state else Role.OPERAND
-    return _ROLES.get((node.op_type, index), Role.OPERAND)
+        return Use.STATE if is_state else Use.OPERAND
+    return _USES.get((node.op_type, index), Use.OPERAND)
 
 
 def _with_nested(nodes: Iterable[Node]) -> Iterator[Node]:
@@ -57,14 +57,14 @@ def _with_nested(nodes: Iterable[Node]) -> Iterator[Node]:
         yield node
 
 
-def roles(outputs: Iterable[Tensor]) -> dict[Tensor, set[Role]]:
+def find_uses(outputs: Iterable[Tensor]) -> dict[Tensor, set[Use]]:
     """Each role in which `outputs` use a tensor."""
-    found: dict[Tensor, set[Role]] = defaultdict(set)
+    found: dict[Tensor, set[Use]] = defaultdict(set)
     for node in reversed(list(_with_nested(ancestors(outputs)))):
         for index, source in enumerate(node.inputs):
             if source is not None:
                 inherits = index == 0 and node.op_type in _REARRANGING
-                found[source] |= found[node.output] if inherits else {_role(node, index)}
+                found[source] |= found[node.output] if inherits else {_use(node, index)}
     return found
 
 
@@ -84,7 +84,7 @@ def upstream(outputs: Iterable[Tensor], *, through_settings: bool = True) -> set
             source
             for index, source in enumerate(node.inputs)
             if source is not None
-            and (through_settings or _role(node, index) not in (Role.SETTING, Role.STATISTIC))
+            and (through_settings or _use(node, index) not in (Use.SETTING, Use.STATISTIC))
         ]
     return found
 

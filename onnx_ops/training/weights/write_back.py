@@ -19,7 +19,7 @@ from onnx_ops.graph.shapes.tensor_info import Array
 Holder = onnx.TensorProto | onnx.AttributeProto
 
 
-class Original:
+class SourceModel:
     """The user's model. It waits in a temporary file, so that it costs no memory."""
 
     def __init__(self, model: ModelLike, imported: Imported, changing: Iterable[str]) -> None:

@@ -14,7 +14,7 @@ from onnx_ops.validation.reference import Evaluator, NoReference
 from onnx_ops.validation.reference.steps import Step, Values
 
 
-class Objective:
+class DifferentiatedFunction:
     """sum(`of` * cotangent) at `feeds`, after `nudges` are added to the tensors that they name.
 
     `outputs` has all of the file's outputs there, and so its gradients without float32 rounding.

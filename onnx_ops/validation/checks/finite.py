@@ -7,7 +7,7 @@ import numpy as np
 
 from onnx_ops.graph.files.checks import label
 from onnx_ops.validation.checks.differences import floats_in
-from onnx_ops.validation.model_under_test import Case, Subject
+from onnx_ops.validation.model_under_test import Case, ModelUnderTest
 from onnx_ops.validation.reference.steps import Step
 from onnx_ops.validation.report import Check
 
@@ -20,17 +20,17 @@ def _has_no_nan(value: Any) -> bool:
     return not any(np.isnan(array).any() for array in floats_in(value))
 
 
-def check_finite(subject: Subject, case: Case) -> Check:
+def check_finite(tested: ModelUnderTest, case: Case) -> Check:
     spoilt = [name for name, value in case.outputs.items() if not is_finite(value)]
     if not spoilt:
         return Check("finite", "passed", "no output holds NaN or infinity")
     name = min(spoilt, key=lambda name: _has_no_nan(case.outputs[name]))
     has_nan = not _has_no_nan(case.outputs[name])
     symptom = f"the output {name!r} holds {'NaN' if has_nan else 'infinity'}"
-    evaluator = subject.evaluator
+    evaluator = tested.evaluator
     values = evaluator.start({}, {})
     evaluator.advance([s for s in evaluator.steps if s.node.op_type == "Constant"], values, {})
-    values.update({evaluator.value(k): x for k, x in subject.trace(case.feeds).items()})
+    values.update({evaluator.value(k): x for k, x in tested.trace(case.feeds).items()})
 
     # Only values that reach the output count: a mask's -inf often ends harmlessly in a softmax.
     tainted, steps = {evaluator.value(name)}, list[Step]()

@@ -2,7 +2,7 @@
 
 The file's gradients are computed in float64 too, so rounding plays no part here; `parity` ties
 them to onnxruntime's. All tensors move at once, each in a random direction whose length makes it
-change the objective as much as any other does. A small tensor thus weighs as much as a large one.
+change the function as much as any other does. A small tensor thus weighs as much as a large one.
 If the change is not the predicted one, halving the group finds the tensor.
 """
 
@@ -15,15 +15,18 @@ import numpy as np
 
 from onnx_ops.autodiff.manifest import Manifest
 from onnx_ops.validation.checks.differences import magnitude
-from onnx_ops.validation.checks.differentiated import Objective, refuse_hidden_normalisation
-from onnx_ops.validation.model_under_test import Case, Subject
+from onnx_ops.validation.checks.differentiated import (
+    DifferentiatedFunction,
+    refuse_hidden_normalisation,
+)
+from onnx_ops.validation.model_under_test import Case, ModelUnderTest
 from onnx_ops.validation.report import Check, listing
 
 # A gradient may be off by this share of its norm.
 TOLERANCE = 2e-4
 ROUNDS = 2
 MAX_REPORTED = 8
-# Each tensor changes the objective by this share: far above rounding, and too little for kinks.
+# Each tensor changes the function by this share: far above rounding, and too little for kinks.
 _CHANGE = 1e-9
 # A tensor whose gradient is next to nothing moves by this share of its own size.
 _LONGEST_MOVE = 1e-5
@@ -34,7 +37,7 @@ _NUDGE = 1e-3
 
 @dataclass(frozen=True)
 class _Slope:
-    """Changes of the objective, in units of one tensor's share. `bend` is 0 where it is smooth."""
+    """Changes of the function, in units of one tensor's share. `bend` is 0 where it is smooth."""
 
     predicted: float
     measured: float
@@ -60,20 +63,24 @@ class _Suspect:
 
 class _Prober:
     def __init__(
-        self, objective: Objective, manifest: Manifest, residues: dict[str, float], bend: float
+        self,
+        function: DifferentiatedFunction,
+        manifest: Manifest,
+        residues: dict[str, float],
+        bend: float,
     ) -> None:
-        self.objective, self.allowed_bend = objective, bend
+        self.function, self.allowed_bend = function, bend
         self.rng = np.random.default_rng(0)
-        self.gradients = {k: objective.outputs[v] for k, v in manifest.gradients.items()}
+        self.gradients = {k: function.outputs[v] for k, v in manifest.gradients.items()}
         self.norms = {name: _norm(g) for name, g in self.gradients.items()}
-        self.sizes = {name: _size(objective.tensor(name)) for name in self.gradients}
+        self.sizes = {name: _size(function.tensor(name)) for name in self.gradients}
         effects = [self.norms[name] * self.sizes[name] for name in self.gradients]
-        self.unit = _CHANGE * (max(_norm(objective.terms), float(np.median(effects))) or 1)
+        self.unit = _CHANGE * (max(_norm(function.terms), float(np.median(effects))) or 1)
         self.resolution = {k: max(norm, residues.get(k, 0)) for k, norm in self.norms.items()}
 
     def suspects(self) -> Iterator[_Suspect]:
         """Those nearest to the output come first, as a broken rule spoils all before it."""
-        distances = self.objective.distance_from_output()
+        distances = self.function.distance_from_output()
         names = sorted(self.gradients, key=lambda name: distances.get(name, 0))
         for _ in range(ROUNDS):
             for suspect in self._search({name: self._move(name) for name in names}):
@@ -92,7 +99,7 @@ class _Prober:
         return direction
 
     def _slope(self, moves: dict[str, Any], step: float = 1) -> _Slope:
-        up, down = (self.objective.change(moves, sign * step) / step for sign in (1, -1))
+        up, down = (self.function.change(moves, sign * step) / step for sign in (1, -1))
         predicted = sum(float(np.vdot(self.gradients[name], move)) for name, move in moves.items())
         unit = self.unit
         return _Slope(predicted / unit, (up - down) / 2 / unit, abs(up + down) / 2 / unit)
@@ -125,14 +132,14 @@ class _Prober:
         yield _Suspect(name, None)
 
 
-def _residues(manifest: Manifest, case: Case, objective: Objective) -> dict[str, float]:
+def _residues(manifest: Manifest, case: Case, function: DifferentiatedFunction) -> dict[str, float]:
     """Gradients that are mere rounding, with the norm that they are held against instead.
 
     A sum that should cancel leaves a residue even in float64, as the file's literals are float32.
     """
     found = {}
     for name, output in manifest.gradients.items():
-        exact, rounded = objective.outputs[output], case.outputs[output]
+        exact, rounded = function.outputs[output], case.outputs[output]
         if exact.shape == rounded.shape and (noise := _norm(rounded - exact)) > 0.1 * _norm(exact):
             found[name] = 10 * noise / TOLERANCE
     return found
@@ -150,14 +157,16 @@ def _size(array: Any) -> float:
     return float(np.median(np.nan_to_num(sample, posinf=0))) or min(magnitude(array), 1) or 1.0
 
 
-def check_gradients(subject: Subject, case: Case, objective: Objective) -> list[Check]:
-    manifest = subject.manifest
+def check_gradients(
+    tested: ModelUnderTest, case: Case, function: DifferentiatedFunction
+) -> list[Check]:
+    manifest = tested.manifest
     assert manifest is not None
-    refuse_hidden_normalisation(subject.model)
-    if unusable := list(_unusable(manifest, objective)):
+    refuse_hidden_normalisation(tested.model)
+    if unusable := list(_unusable(manifest, function)):
         return unusable[:MAX_REPORTED]
-    residues = _residues(manifest, case, objective)
-    prober, where = _Prober(objective, manifest, residues, bend=1e-3), ""
+    residues = _residues(manifest, case, function)
+    prober, where = _Prober(function, manifest, residues, bend=1e-3), ""
     suspects = list(itertools.islice(_until_unclear(prober.suspects()), MAX_REPORTED))
     if suspects and all(suspect.slope is None for suspect in suspects):
         # At a kink any value between the two slopes will do, so look at a point close by.
@@ -166,7 +175,7 @@ def check_gradients(subject: Subject, case: Case, objective: Objective) -> list[
             name: _NUDGE * prober.sizes[name] * rng.standard_normal(g.shape)
             for name, g in prober.gradients.items()
         }
-        nearby = Objective(subject.evaluator, manifest, case.feeds, nudges)
+        nearby = DifferentiatedFunction(tested.evaluator, manifest, case.feeds, nudges)
         prober = _Prober(nearby, manifest, residues, bend=0.2)
         where = f", next to the kink that {suspects[0].name!r} lies on"
         suspects = list(itertools.islice(prober.suspects(), MAX_REPORTED))
@@ -180,9 +189,9 @@ def _until_unclear(suspects: Iterator[_Suspect]) -> Iterator[_Suspect]:
             return
 
 
-def _unusable(manifest: Manifest, objective: Objective) -> Iterator[Check]:
+def _unusable(manifest: Manifest, function: DifferentiatedFunction) -> Iterator[Check]:
     for name, output in manifest.gradients.items():
-        g, tensor = objective.outputs[output], objective.tensor(name)
+        g, tensor = function.outputs[output], function.tensor(name)
         if not isinstance(g, np.ndarray) or g.dtype.kind != "f":
             yield Check("gradients", "skipped", f"{name!r} is not a tensor of floats", tensor=name)
         elif tensor is not None and g.shape != tensor.shape:

@@ -22,7 +22,7 @@ from onnx_ops.validation.checks.differences import (
     precision_of,
     relative_distance,
 )
-from onnx_ops.validation.model_under_test import Arrays, Case, Subject
+from onnx_ops.validation.model_under_test import Arrays, Case, ModelUnderTest
 from onnx_ops.validation.process.sandbox import RunError
 from onnx_ops.validation.reference import NoReference
 from onnx_ops.validation.reference.kernels import widen
@@ -35,16 +35,16 @@ _MARGIN = 30
 _OPTIMISER_TOLERANCE = 0.05
 
 
-def check_numpy(subject: Subject, case: Case, reference: Arrays | None) -> Check:
+def check_numpy(tested: ModelUnderTest, case: Case, reference: Arrays | None) -> Check:
     """`reference` is `None` if NumPy cannot evaluate the whole model."""
-    return _compare(subject, case, reference, Check("numpy", "passed", "NumPy in float64"), "cpu")
+    return _compare(tested, case, reference, Check("numpy", "passed", "NumPy in float64"), "cpu")
 
 
-def check_cuda(subject: Subject, case: Case, provider: str) -> Check:
+def check_cuda(tested: ModelUnderTest, case: Case, provider: str) -> Check:
     """`case` holds the CPU's outputs."""
-    on_device = replace(case, outputs=subject.run(case.feeds, provider))
+    on_device = replace(case, outputs=tested.run(case.feeds, provider))
     about = Check("cuda", "passed", "the CPU, allowing for TF32")
-    return _compare(subject, on_device, case.outputs, about, provider, FLOAT16)
+    return _compare(tested, on_device, case.outputs, about, provider, FLOAT16)
 
 
 def check_expected(case: Case) -> Check:
@@ -56,7 +56,7 @@ def check_expected(case: Case) -> Check:
     return Check("expected", "passed", "the outputs match the stored ones")
 
 
-def check_same_function(source: Subject, case: Case, derived: Arrays) -> Iterator[Check]:
+def check_same_function(source: ModelUnderTest, case: Case, derived: Arrays) -> Iterator[Check]:
     """A gradient graph restates its model in a newer opset, and must still compute the same."""
     inputs = [value.name for value in source.model.graph.inputs]
     feeds = {name: array for name, array in case.feeds.items() if name in inputs}
@@ -69,7 +69,7 @@ def check_same_function(source: Subject, case: Case, derived: Arrays) -> Iterato
 
 
 def _compare(
-    subject: Subject,
+    tested: ModelUnderTest,
     case: Case,
     reference: Arrays | None,
     about: Check,
@@ -82,13 +82,13 @@ def _compare(
         message = f"the outputs match {about.message} to {max(errors.values()):.0e}"
         return replace(about, message=message)
     try:
-        trace = subject.trace(case.feeds, provider)
+        trace = tested.trace(case.feeds, provider)
     except RunError as error:
         if reference is None or not apart:
             return replace(about, status="skipped", message=f"its nodes cannot be traced: {error}")
         message = f"{apart[0]!r} differs from {about.message}, and tracing failed: {error}"
         return replace(about, status="failed", message=message, tensor=apart[0])
-    findings = list(_node_by_node(subject, trace, at_best))
+    findings = list(_node_by_node(tested, trace, at_best))
     if findings and findings[-1].status == "failed":
         return replace(findings[-1], name=about.name)
     if findings or reference is None:
@@ -96,7 +96,7 @@ def _compare(
         others = "Every other node matches" if findings else "Each node alone matches NumPy"
         message = f"{reasons or 'NumPy could not evaluate the whole model'}. {others}"
         return Check(about.name, "skipped", message, findings[0].node if findings else None)
-    if (name := _changed_by_optimiser(subject, case, trace, reference, apart, at_best)) is not None:
+    if (name := _changed_by_optimiser(tested, case, trace, reference, apart, at_best)) is not None:
         difference = describe_difference(case.outputs[name], trace[name])
         message = f"onnxruntime's graph optimiser changes {name!r}: {difference}"
         return replace(about, status="failed", message=message, tensor=name)
@@ -104,16 +104,16 @@ def _compare(
     return replace(about, message=f"each node matches NumPy; {count} only by rounding")
 
 
-def _node_by_node(subject: Subject, trace: Arrays, at_best: Precision) -> Iterator[Check]:
+def _node_by_node(tested: ModelUnderTest, trace: Arrays, at_best: Precision) -> Iterator[Check]:
     """The nodes that could not be compared, and last the first one that diverges, if any does."""
-    evaluator = subject.evaluator
+    evaluator = tested.evaluator
     known = evaluator.start({}, {})
     known.update({evaluator.value(name): array for name, array in trace.items()})
-    for step in evaluator.needed(subject.model.graph.outputs):
+    for step in evaluator.needed(tested.model.graph.outputs):
         try:
             if step.node.op_type == "Constant":
                 evaluator.advance([step], known, {})
-            elif (fault := _divergence(subject, step, known, at_best)) is not None:
+            elif (fault := _divergence(tested, step, known, at_best)) is not None:
                 if step.is_random:
                     raise NoReference("it draws random numbers", node=label(step.node))
                 yield fault
@@ -122,12 +122,14 @@ def _node_by_node(subject: Subject, trace: Arrays, at_best: Precision) -> Iterat
             yield Check("", "skipped", str(error), label(step.node))
 
 
-def _divergence(subject: Subject, step: Step, known: Values, at_best: Precision) -> Check | None:
+def _divergence(
+    tested: ModelUnderTest, step: Step, known: Values, at_best: Precision
+) -> Check | None:
     inputs = {value: known[value] for value in step.reads if value in known}
     outputs = [value for value in step.outputs if value.name]
 
     def evaluate(given: Values) -> Values:
-        subject.evaluator.advance([step], given, {})
+        tested.evaluator.advance([step], given, {})
         if missing := [value.name for value in outputs if value not in given]:
             raise NoReference(f"NumPy does not compute {missing[0]!r}", node=label(step.node))
         return given
@@ -160,7 +162,7 @@ def _shaken(value: Any, precision: Precision) -> Any:
 
 
 def _changed_by_optimiser(
-    subject: Subject,
+    tested: ModelUnderTest,
     case: Case,
     trace: Arrays,
     reference: Arrays,
@@ -177,5 +179,5 @@ def _changed_by_optimiser(
     if not (far := [name for name in apart if name in trace and is_far(name, trace)]):
         return None
     feeds = {k: _shaken(x, precision_of(x, at_best)) for k, x in case.feeds.items()}
-    shaken = subject.trace(feeds)
+    shaken = tested.trace(feeds)
     return next((name for name in far if is_far(name, shaken)), None)

@@ -9,8 +9,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_ops.errors import InputError, OnnxOpsError
-from onnx_ops.validation.inputs.purposes import Role, roles
-from onnx_ops.validation.model_under_test import Arrays, Subject
+from onnx_ops.validation.inputs.purposes import Purpose, purposes
+from onnx_ops.validation.model_under_test import Arrays, ModelUnderTest
 
 MAX_GENERATED_ELEMENTS = 2**26
 
@@ -40,31 +40,33 @@ def axis_names(value: ir.Value) -> list[int | str]:
 class Generator:
     """`axes` has the kind of each dynamic axis, by name. With `positive`, floats lie in (0, 1)."""
 
-    def __init__(self, subject: Subject) -> None:
-        self.subject, self.roles, self.positive = subject, roles(subject.model), False
-        self.inputs = {str(x.name): x for x in subject.model.graph.inputs if x.name in self.roles}
+    def __init__(self, tested: ModelUnderTest) -> None:
+        self.tested, self.purposes, self.positive = tested, purposes(tested.model), False
+        self.inputs = {str(x.name): x for x in tested.model.graph.inputs if x.name in self.purposes}
         self.shapes = {
             name: axis_names(self.inputs[name])
-            for name, role in self.roles.items()
-            if role.kind != "cotangent"
+            for name, purpose in self.purposes.items()
+            if purpose.kind != "cotangent"
         }
         self.axes: dict[str, AxisKind] = {}
         # Lengths and offsets come first: they show best which axis is the batch.
-        for name in sorted(self.shapes, key=lambda name: self.roles[name].partner is None):
+        for name in sorted(self.shapes, key=lambda name: self.purposes[name].partner is None):
             for index, axis in enumerate(self.shapes[name]):
                 if isinstance(axis, str) and axis not in self.axes:
                     self.axes[axis] = self._axis_kind(name, index)
 
     def _axis_kind(self, name: str, index: int) -> AxisKind:
-        role, shape = self.roles[name], self.shapes[name]
-        if role.kind == "offsets":
+        purpose, shape = self.purposes[name], self.shapes[name]
+        if purpose.kind == "offsets":
             return "bounds"
-        if index == 0 and Role("offsets", name) in self.roles.values():
-            return "label rows" if role.kind == "labels" and role.blank is not None else "extent"
+        if index == 0 and Purpose("offsets", name) in self.purposes.values():
+            return (
+                "label rows" if purpose.kind == "labels" and purpose.blank is not None else "extent"
+            )
         batches = [a for a in map(str, shape) if _BATCH.search(a) or self.axes.get(a) == "batch"]
         if shape[index] == (batches or shape)[0]:
             return "batch"
-        return "labels" if role.kind == "labels" and role.blank is not None else "extent"
+        return "labels" if purpose.kind == "labels" and purpose.blank is not None else "extent"
 
     def elements(self, sizes: Sizes) -> int:
         return sum(math.prod(self._shape(name, sizes)) for name in self.shapes)
@@ -82,23 +84,23 @@ class Generator:
     def feeds(self, sizes: Sizes, given: Arrays | None = None) -> Arrays:
         """`given`, and the inputs that it lacks."""
         feeds, rng = dict(given or {}), np.random.default_rng([0, *sizes.values()])
-        missing = {name: role for name, role in self.roles.items() if name not in feeds}
+        missing = {name: purpose for name, purpose in self.purposes.items() if name not in feeds}
         shapes = {name: self._shape(name, sizes) for name in self.shapes}
         self.refuse_large(sizes, missing.keys() & shapes.keys())
-        for name, role in sorted(missing.items(), key=lambda item: item[1].kind == "cotangent"):
+        for name, purpose in sorted(missing.items(), key=lambda item: item[1].kind == "cotangent"):
             value = self.inputs[name]
             if not isinstance(value.type, ir.TensorType) or value.dtype == ir.DataType.STRING:
                 raise CannotGenerate(f"the input {name!r} is not a tensor of numbers")
-            if role.kind == "cotangent":
-                (output,) = self.subject.part([str(role.partner)], feeds).values()
+            if purpose.kind == "cotangent":
+                (output,) = self.tested.part([str(purpose.partner)], feeds).values()
                 drawn = rng.standard_normal(np.shape(output))
                 drawn *= 1 if value.type.dtype.is_floating_point() else 4
-            elif role.kind == "offsets":
-                drawn = _offsets(shapes[name], (shapes.get(str(role.partner)) or [0])[0], rng)
-            elif role.kind == "lengths":
-                drawn = _lengths(shapes[name], self._longest(role.partner, shapes), rng)
+            elif purpose.kind == "offsets":
+                drawn = _offsets(shapes[name], (shapes.get(str(purpose.partner)) or [0])[0], rng)
+            elif purpose.kind == "lengths":
+                drawn = _lengths(shapes[name], self._longest(purpose.partner, shapes), rng)
             else:
-                drawn = self._values(role, shapes[name], value.type.dtype, rng)
+                drawn = self._values(purpose, shapes[name], value.type.dtype, rng)
             feeds[name] = np.asarray(drawn).astype(value.type.dtype.numpy())
         return feeds
 
@@ -123,23 +125,25 @@ class Generator:
         return min(dynamic or shapes[partner][1:2] or [3])
 
     def _values(
-        self, role: Role, shape: list[int], dtype: ir.DataType, rng: np.random.Generator
+        self, purpose: Purpose, shape: list[int], dtype: ir.DataType, rng: np.random.Generator
     ) -> Any:
-        if role.kind == "mask":
+        if purpose.kind == "mask":
             mask = np.ones(shape)
             if len(shape) > 1 and shape[-1] > 2:  # padding, in every sample but the first
                 mask[1:, ..., -1] = 0
             return mask
         if dtype.is_floating_point():
-            positive = self.positive or role.kind == "fractions"
+            positive = self.positive or purpose.kind == "fractions"
             return rng.uniform(0.1, 0.9, shape) if positive else rng.standard_normal(shape)
-        if role.blank is not None:
-            classes = [label for label in range(min(role.limit or 3, 1000)) if label != role.blank]
+        if purpose.blank is not None:
+            classes = [
+                label for label in range(min(purpose.limit or 3, 1000)) if label != purpose.blank
+            ]
             return rng.choice(classes or [0], shape)
-        if dtype == ir.DataType.UINT8 and role.limit is None:
+        if dtype == ir.DataType.UINT8 and purpose.limit is None:
             return rng.integers(0, 256, shape)
-        low = int(self.positive and role.limit is None)
-        return rng.integers(low, low + (role.limit or 2), shape)
+        low = int(self.positive and purpose.limit is None)
+        return rng.integers(low, low + (purpose.limit or 2), shape)
 
 
 def _lengths(shape: list[int], longest: int, rng: np.random.Generator) -> Any:

@@ -27,7 +27,7 @@ _BY_NAME: dict[Kind, str] = {
 
 
 @dataclass(frozen=True)
-class Role:
+class Purpose:
     """`partner` is the input that lengths or offsets cut up, or the output of a cotangent.
 
     Ids and labels lie below `limit`, and labels are never `blank`.
@@ -39,14 +39,14 @@ class Role:
     blank: int | None = None
 
 
-def roles(model: ir.Model) -> dict[str, Role]:
+def purposes(model: ir.Model) -> dict[str, Purpose]:
     """For each input that has no default, in order."""
     inputs = [value for value in model.graph.inputs if value.const_value is None]
-    found = {str(value.name): _role(model, value) for value in inputs}
-    data = [name for name, role in found.items() if role.kind in ("values", "ids", "labels")]
-    for name, role in found.items():
-        if role.kind in ("lengths", "offsets"):
-            found[name] = Role(role.kind, _partner(name, list(found), data))
+    found = {str(value.name): _purpose(model, value) for value in inputs}
+    data = [name for name, purpose in found.items() if purpose.kind in ("values", "ids", "labels")]
+    for name, purpose in found.items():
+        if purpose.kind in ("lengths", "offsets"):
+            found[name] = Purpose(purpose.kind, _partner(name, list(found), data))
     return found
 
 
@@ -62,27 +62,27 @@ def _loss(model: ir.Model) -> dict[str, Any]:
         raise InputError(f"the metadata entry {LOSS_KEY!r} is damaged") from error
 
 
-def _role(model: ir.Model, value: ir.Value) -> Role:
+def _purpose(model: ir.Model, value: ir.Value) -> Purpose:
     name, manifest = str(value.name), Manifest.read(model.metadata_props)
     outputs = {output.name for output in model.graph.outputs}
     if manifest is not None and name == manifest.cotangent and manifest.of in outputs:
-        return Role("cotangent", manifest.of)
+        return Purpose("cotangent", manifest.of)
     if (stem := re.sub(r"_grad(_\d+)?$", "", name)) != name and stem in outputs:
-        return Role("cotangent", stem)
+        return Purpose("cotangent", stem)
     if not isinstance(value.type, ir.TensorType):
-        return Role("values")
+        return Purpose("values")
     if value.type.dtype.is_floating_point():
         if re.search("target|label|prob", name, re.IGNORECASE):
-            return Role("fractions")
-        return Role("mask" if "mask" in name.lower() else "values")
+            return Purpose("fractions")
+        return Purpose("mask" if "mask" in name.lower() else "values")
     slots, limit, blank = _uses(value)
     if name in loss_inputs(model) and isinstance(classes := _loss(model).get("classes"), int):
         limit = classes
     for hint in [*slots, *([] if limit and name not in loss_inputs(model) else [name])]:
         for kind, pattern in _BY_NAME.items():
             if re.search(pattern, hint, re.IGNORECASE):
-                return Role(kind, limit=limit, blank=blank)
-    return Role("mask" if value.type.dtype == ir.DataType.BOOL else "ids", limit=limit)
+                return Purpose(kind, limit=limit, blank=blank)
+    return Purpose("mask" if value.type.dtype == ir.DataType.BOOL else "ids", limit=limit)
 
 
 def _uses(value: ir.Value) -> tuple[list[str], int | None, int | None]:

@@ -59,7 +59,7 @@ class Search:
 
     def complete(self, case: Case) -> Case:
         """A user's case, with the inputs that it lacks and with its outputs."""
-        if case.feeds.keys() >= self.generator.roles.keys():
+        if case.feeds.keys() >= self.generator.purposes.keys():
             done = self._run(case.feeds)
         else:
             done = self._first({**self.fixed, **self.generator.sizes_of(case.feeds)}, case.feeds)
@@ -68,23 +68,23 @@ class Search:
     def _sampled(self, seed: int, sizes: Sizes) -> Case | None:
         """An operator's own file has a sampler, which knows what is valid."""
         self.generator.refuse_large(self._sizes(1, 1, 0) | dict(sizes), self.generator.shapes)
-        feeds = sample_inputs(self.generator.subject.model, seed, sizes)
+        feeds = sample_inputs(self.generator.tested.model, seed, sizes)
         return None if feeds is None else self._run(feeds)
 
     def _run(self, feeds: Arrays) -> Case:
-        subject = self.generator.subject
+        tested = self.generator.tested
         label = _label(self.generator, self.generator.sizes_of(feeds))
         try:
-            return Case(label, feeds, subject.run(feeds))
+            return Case(label, feeds, tested.run(feeds))
         except Crash as error:
             raise Crash(f"{error} on {label}") from None
         except RunError as error:
             cause = f"on {label}: {error}"
-        if subject.manifest is not None:
-            gradients = set(subject.manifest.gradients.values())
-            forward = [str(x.name) for x in subject.model.graph.outputs if x.name not in gradients]
+        if tested.manifest is not None:
+            gradients = set(tested.manifest.gradients.values())
+            forward = [str(x.name) for x in tested.model.graph.outputs if x.name not in gradients]
             try:
-                subject.part(forward, feeds)
+                tested.part(forward, feeds)
             except RunError:
                 pass
             else:
@@ -198,7 +198,7 @@ def _label(generator: Generator, sizes: Sizes) -> str:
 
 def _output_axes(generator: Generator, case: Case) -> Iterator[tuple[str, int, int | str, int]]:
     """Each output's name, axis, declared size or axis name, and real size."""
-    for value in generator.subject.model.graph.outputs:
+    for value in generator.tested.model.graph.outputs:
         if value.shape is not None and isinstance(
             array := case.outputs[str(value.name)], np.ndarray
         ):

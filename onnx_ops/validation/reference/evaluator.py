@@ -11,7 +11,7 @@ from onnx_ops.errors import InputError, suggest
 from onnx_ops.graph.files.checks import opsets
 from onnx_ops.graph.files.models import ModelLike, load
 from onnx_ops.validation.reference.kernels import widen
-from onnx_ops.validation.reference.steps import Body, Context, Frame, Step, Values, moved
+from onnx_ops.validation.reference.steps import Context, Frame, Program, Step, Values, moved
 
 
 class Evaluator:
@@ -25,7 +25,7 @@ class Evaluator:
         self.model = model if isinstance(model, ir.Model) else load(model)
         self.time_limit = time_limit
         self._context = Context(self.model)
-        self._main = Body(self.model.graph, Frame(self._context, opsets(self.model)))
+        self._main = Program(self.model.graph, Frame(self._context, opsets(self.model)))
         self.steps = self._main.steps
         self._named: dict[str, ir.Value] = {
             str(value.name): value

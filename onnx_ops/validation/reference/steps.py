@@ -76,7 +76,7 @@ class Step:
             elif (given := frame.call_attrs.get(attr.ref_attr_name)) is not None:
                 self.attrs[name] = ir.Attr(name, given.type, given.value)
         self.bodies = {
-            name: Body(attr.value, frame)
+            name: Program(attr.value, frame)
             for name, attr in self.attrs.items()
             if attr.type == ir.AttributeType.GRAPH
         }
@@ -106,7 +106,7 @@ class Step:
     def is_random(self) -> bool:
         """Whether the node, or one inside it, may draw random numbers."""
         function = self.frame.context.model.functions.get(self.node.op_identifier())
-        bodies = [*self.bodies.values(), *([Body(function, self.frame)] if function else [])]
+        bodies = [*self.bodies.values(), *([Program(function, self.frame)] if function else [])]
         if self.node.op_type == "Dropout":
             return len(self.inputs) > 2 and self.inputs[2] is not None
         inside = any(step.is_random for body in bodies for step in body.steps)
@@ -137,7 +137,7 @@ class Step:
 
     def _inlined(self, function: ir.Function) -> Callable[..., Any]:
         defaults = {k: attr for k, attr in function.attributes.items() if attr.value is not None}
-        body = Body(function, replace(self.frame, call_attrs=defaults | self.attrs))
+        body = Program(function, replace(self.frame, call_attrs=defaults | self.attrs))
         return partial(body.run, {})
 
     def _proto(self) -> onnx.NodeProto:
@@ -182,7 +182,7 @@ class Step:
         return self._inlined(function)(*inputs)
 
 
-class Body:
+class Program:
     """A graph, a subgraph or a function."""
 
     def __init__(self, graph: ir.Graph | ir.Function, frame: Frame) -> None:
