@@ -18,9 +18,10 @@ if TYPE_CHECKING:
     from onnx_ops.training.decoding import append_decoder as append_decoder
     from onnx_ops.training.gradient import gradient as gradient
     from onnx_ops.training.loop.trainer import Trainer as Trainer
-    from onnx_ops.training.losses.named import Loss as Loss
+    from onnx_ops.training.losses.loss import Loss as Loss
     from onnx_ops.training.optim.optimizers import Optimizer as Optimizer
     from onnx_ops.training.optim.schedules import Schedule as Schedule
+    from onnx_ops.training.optim.transforms import Transform as Transform
     from onnx_ops.training.step import train_step as train_step
     from onnx_ops.training.weights.parameters import parameters as parameters
     from onnx_ops.validation.validate import validate as validate
@@ -30,12 +31,13 @@ _HOMES = {
     "GradientError": "errors",
     "GraphError": "errors",
     "InputError": "errors",
-    "Loss": "training.losses.named",
+    "Loss": "training.losses.loss",
     "Optimizer": "training.optim.optimizers",
     "Schedule": "training.optim.schedules",
     "OnnxOpsError": "errors",
     "ProviderError": "errors",
     "Trainer": "training.loop.trainer",
+    "Transform": "training.optim.transforms",
     "append_decoder": "training.decoding",
     "export_op": "ops.framework.export",
     "gradient": "training.gradient",

@@ -61,11 +61,11 @@ def device(provider: str) -> str:
 
 
 def open_session(
-    model: ModelLike, provider: str, options: ort.SessionOptions
+    model: ModelLike, provider: str, options: ort.SessionOptions, *, checked: bool = False
 ) -> ort.InferenceSession:
-    """As `session`, with the caller's options."""
+    """As `session`, with the caller's options. A model that we built is `checked` already."""
     device(provider)
-    loaded, scratch = load(model), None
+    loaded, scratch = model if checked and isinstance(model, ir.Model) else load(model), None
     source: str | bytes
     if isinstance(model, str | os.PathLike):
         source = os.fspath(model)
@@ -114,6 +114,11 @@ def _start(
             f"for onnxruntime-gpu {ort.__version__} are on the library path",
         )
     return started
+
+
+def is_onnxruntime_error(error: Exception) -> bool:
+    """Its exceptions have no common base class."""
+    return isinstance(error, RuntimeError) or type(error).__module__.startswith("onnxruntime.")
 
 
 def explain(error: Exception) -> str:

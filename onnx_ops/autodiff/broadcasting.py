@@ -1,8 +1,9 @@
 """Undo broadcasts: statically where the shapes prove it, else at run time."""
 
 from onnx_ops.autodiff.products import sum_leading
-from onnx_ops.graph.builder import Tensor, op, vector
+from onnx_ops.graph.builder import op, vector
 from onnx_ops.graph.helpers import arange, assume_shape, full, reshape_like
+from onnx_ops.graph.nodes import Tensor
 
 
 def unbroadcast(g: Tensor, like: Tensor) -> Tensor:

@@ -4,7 +4,8 @@ from typing import Any
 
 import onnx
 
-from onnx_ops.autodiff.registry import LOWERINGS, QUANTISERS, RULES, ZERO_GRADIENT
+from onnx_ops.autodiff.registry import LOWERINGS, RULES
+from onnx_ops.graph.activity import QUANTISERS, ZERO_GRADIENT
 from onnx_ops.graph.reading import fused
 from onnx_ops.graph.schemas import find_schema
 

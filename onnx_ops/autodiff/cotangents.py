@@ -1,7 +1,7 @@
 """Zeros and sums of cotangents. The cotangent of a sequence is a sequence of the same shapes."""
 
-from onnx_ops.graph.builder import Tensor
 from onnx_ops.graph.helpers import zeros_like
+from onnx_ops.graph.nodes import Tensor
 from onnx_ops.graph.replay import control_flow
 
 

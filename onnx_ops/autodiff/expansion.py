@@ -6,21 +6,23 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from onnx_ops.autodiff.registry import LOWERINGS
-from onnx_ops.graph.builder import Tensor
+from onnx_ops.autodiff.registry import find_lowering
 from onnx_ops.graph.control import as_list
-from onnx_ops.graph.nodes import Node
+from onnx_ops.graph.nodes import Node, Tensor
+from onnx_ops.graph.reading import fused
 from onnx_ops.graph.reading.importer import import_function
-from onnx_ops.graph.replay import replay
 from onnx_ops.graph.schemas import attribute_defaults, onnx_attribute
+from onnx_ops.graph.substitute import inline
 
 
 def expansion(node: Node) -> Callable[[Node], list[Tensor]] | None:
-    """A lowering of ours, else the node's local function, else its schema's function body."""
-    if (lower := LOWERINGS.get((node.domain, node.op_type))) is not None:
+    """What makes the node's outputs from simpler operators, in the registry's order."""
+    if (lower := find_lowering(node)) is not None:
         return lambda copy: as_list(lower(copy))
+    if fused.is_fused(node):
+        return lambda copy: fused.restate(copy, len(node.outputs))
     if (body := node.function) is not None:
-        return lambda copy: replay(body, copy.inputs)
+        return lambda copy: inline(body, copy.inputs)
     schema: Any = node.schema  # its function bodies are missing from onnx's type stubs
     if schema is not None and (schema.has_function or schema.has_context_dependent_function):
         return _schema_body

@@ -4,48 +4,47 @@ import gc
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 
 import onnx_ir as ir
 
-from onnx_ops.autodiff.cotangents import or_zeros
+from onnx_ops.autodiff.cotangents import add, or_zeros
 from onnx_ops.autodiff.manifest import Manifest
 from onnx_ops.autodiff.rewrite.apply import rewrite_for_gradient
 from onnx_ops.autodiff.walk import backward
 from onnx_ops.errors import GradientError
-from onnx_ops.graph.builder import Tensor, constant, op
-from onnx_ops.graph.helpers import assume_shape, fails_if
+from onnx_ops.graph.builder import op
+from onnx_ops.graph.helpers import assume_shape, input_like
+from onnx_ops.graph.nodes import Tensor, constant
 from onnx_ops.graph.schemas import BASE_OPSET, IR_VERSION
-from onnx_ops.graph.shapes.symbols import Symbol
 from onnx_ops.graph.writing.serialize import build_ir
 
 
 def gradients(of: Tensor, wrt: Sequence[Tensor], cotangent: Tensor | None = None) -> list[Tensor]:
     """d sum(`of` * `cotangent`) / d each of `wrt`. Without a cotangent, `of` is summed."""
-    for tensor in (of, *wrt):
+    return _summed_gradients([(of, cotangent)], wrt)
+
+
+def _summed_gradients(
+    terms: Sequence[tuple[Tensor, Tensor | None]], wrt: Sequence[Tensor]
+) -> list[Tensor]:
+    for tensor in (*(of for of, _ in terms), *wrt):
         if tensor.facts.dtype is not None and not tensor.is_float:
             raise GradientError(f"{tensor} is not floating-point, so it has no gradient")
-    if cotangent is None:
-        cotangent = op.Expand(constant(1, of.dtype), op.Shape(of))
-    found = backward({of: assume_shape(cotangent, of.facts.shape)}, wrt)
-    return [or_zeros(g, tensor) for g, tensor in zip(found, wrt, strict=True)]
+    seeds: dict[Tensor, Tensor] = {}
+    for of, cotangent in terms:
+        if cotangent is None:
+            cotangent = op.Expand(constant(1, of.dtype), op.Shape(of))
+        cotangent = assume_shape(cotangent, of.facts.shape)
+        seeds[of] = add(seeds[of], cotangent) if of in seeds else cotangent
+    return [or_zeros(g, tensor) for g, tensor in zip(backward(seeds, wrt), wrt, strict=True)]
 
 
 def cotangent_input(name: str, of: Tensor) -> tuple[Tensor, Tensor]:
-    """A graph input for the cotangent of `of`, and its value once its shape is checked."""
-    shape = of.facts.shape
-    # Its own symbols: until it is checked, nothing proves that it has the shape of `of`.
-    dims = shape and tuple(dim if isinstance(dim, int) else Symbol(dim.label) for dim in shape)
-    given = Tensor(replace(of.facts, shape=dims, known=None), name=name)
-    if of.facts.container is not None or (shape is not None and dims == shape):
-        return given, given
-    wanted = op.Shape(of)
-    zero = fails_if(~op.Equal(op.Shape(given), wanted), f"{name} must have the shape of its output")
-    return given, op.Reshape(given, wanted + zero, allowzero=1)
+    return input_like(name, of, complaint="must have the shape of its output")
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
+def collector_paused() -> Iterator[None]:
     """A growing graph holds no garbage, yet looking for some takes a third of the time."""
     was_enabled = gc.isenabled()
     gc.disable()
@@ -56,11 +55,11 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-@_collector_paused()
+@collector_paused()
 def gradient_model(
     inputs: Sequence[Tensor],
     outputs: Mapping[str, Tensor],
-    of: str,
+    of: Sequence[str],
     wrt: Mapping[str, Tensor],
     *,
     is_loss: bool = False,
@@ -68,10 +67,9 @@ def gradient_model(
     ir_version: int = IR_VERSION,
     metadata: Mapping[str, str] | None = None,
 ) -> ir.Model:
-    """The model with the input `<of>_grad`, unless `is_loss`, and the outputs `<name>_grad`.
+    """The model with an input `<of>_grad` for each of `of`, unless `is_loss`, and `<name>_grad`s.
 
     A name that is taken, as when a gradient graph is differentiated again, gets `_2`, `_3`, ...
-    The tensors are streamlined in place, so they must not be differentiated again afterwards.
     """
     taken = {*(str(x.name) for x in inputs), *outputs, *wrt}
 
@@ -81,20 +79,22 @@ def gradient_model(
         taken.add(free)
         return free
 
-    cotangent_name = cotangent = None
-    if not is_loss:
-        cotangent_name = claim(of)
-        given, cotangent = cotangent_input(cotangent_name, outputs[of])
-        inputs = [*inputs, given]
+    new = rewrite_for_gradient([outputs[n] for n in of], [*wrt.values()], [*outputs.values()])
+    outputs, wrt = ({name: new[x] for name, x in named.items()} for named in (outputs, wrt))
+    cotangents = {name: None if is_loss else claim(name) for name in of}
+    terms: list[tuple[Tensor, Tensor | None]] = []
+    for name, cotangent in cotangents.items():
+        given, checked = cotangent_input(cotangent, outputs[name]) if cotangent else (None, None)
+        inputs = [*inputs, *([] if given is None else [given])]
+        terms.append((outputs[name], checked))
     names = {name: claim(name) for name in wrt}
-    rewrite_for_gradient(outputs.values(), list(wrt.values()))
-    found = gradients(outputs[of], list(wrt.values()), cotangent)
+    found = _summed_gradients(terms, list(wrt.values()))
     results = dict(outputs)
     for (name, tensor), g in zip(wrt.items(), found, strict=True):
         if tensor.node is not None:
             results.setdefault(name, tensor)
         results[names[name]] = g
-    metadata = {**(metadata or {}), **Manifest(of, cotangent_name, names).as_metadata()}
+    metadata = {**(metadata or {}), **Manifest(cotangents, names).as_metadata()}
     weights = [tensor for tensor in wrt.values() if tensor.data is not None]
     return build_ir(
         inputs, results, opset=opset, metadata=metadata, keep=weights, ir_version=ir_version

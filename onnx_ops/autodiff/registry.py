@@ -1,16 +1,23 @@
-"""Which operators have a gradient, and where it comes from."""
+"""Which operators have a gradient, and where it comes from.
+
+The first of these that a node has is used:
+
+1. the user's rule or lowering;
+2. the node's custom VJP, which a rewrite gave it;
+3. our rule;
+4. our lowering, or the restatement of a fused operator;
+5. the body of its local function, or else that in its schema.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from onnx_ops.graph.builder import Tensor
-from onnx_ops.graph.nodes import Node
-from onnx_ops.graph.reading.importer import FOREIGN_OUTPUTS, KEPT_FUNCTIONS
+from onnx_ops.graph.nodes import Node, Tensor
+from onnx_ops.graph.overrides import FOREIGN_OUTPUTS, OVERRIDDEN, Key
 from onnx_ops.graph.replay import rank_only
 from onnx_ops.graph.shapes.tensor_info import TensorInfo
 
-Key = tuple[str, str]
 Gradients = Tensor | Sequence[Tensor | None] | None
 Cotangents = Sequence[Tensor | None]
 Lowering = Callable[[Node], Tensor | Sequence[Tensor]]
@@ -26,17 +33,28 @@ class Rule:
 
 RULES: dict[Key, Rule] = {}
 LOWERINGS: dict[Key, Lowering] = {}
+USER_RULES: dict[Key, Rule] = {}
+USER_LOWERINGS: dict[Key, Lowering] = {}
 
-# Operators that are constant almost everywhere, or that read only a shape or a type.
-ZERO_GRADIENT = frozenset(
-    ("", name)
-    for name in (
-        "Bernoulli Ceil ConstantOfShape EyeLike Floor Hardmax RandomNormalLike "
-        "RandomUniformLike Round SequenceLength Shape Sign Size"
-    ).split()
-)
-# Their integer outputs stand for real numbers, so a gradient must not stop at them in silence.
-QUANTISERS = frozenset(["QuantizeLinear", "DynamicQuantizeLinear", "BitCast"])
+# In place of an operator's name: every operator of that domain.
+ANY_OPERATOR = "*"
+
+
+def find_rule(node: Node) -> Rule | None:
+    """The rule for `node`'s operator, unless there is none or the user gave it a lowering."""
+    key = node.domain, node.op_type
+    if key in OVERRIDDEN:
+        return USER_RULES.get(key)
+    return RULES.get(key) or RULES.get((node.domain, ANY_OPERATOR))
+
+
+def find_lowering(node: Node) -> Lowering | None:
+    key = node.domain, node.op_type
+    return USER_LOWERINGS.get(key) or LOWERINGS.get(key)
+
+
+def _is_ours(function: Callable[..., Any]) -> bool:
+    return str(getattr(function, "__module__", "")).startswith("onnx_ops.")
 
 
 def vjp(
@@ -48,6 +66,7 @@ def vjp(
 ) -> Callable[[F], F]:
     """Register `rule(node, g)`, which returns one gradient for each input, in order.
 
+    It is for the operators `op_types` of `domain`, and comes before any rule of ours.
     `None` is a gradient of zero. A wanted input that the result leaves out is refused by name.
     With `broadcasts`, a gradient may have the output's shape, and is summed to the input's.
     With `all_outputs`, `g` is a list with a cotangent or `None` for each output.
@@ -56,9 +75,11 @@ def vjp(
 
     def register(function: F) -> F:
         for op_type in op_types:
-            RULES[domain, op_type] = Rule(function, broadcasts, all_outputs)
+            table = RULES if _is_ours(function) else USER_RULES
+            table[domain, op_type] = Rule(function, broadcasts, all_outputs)
+            if table is USER_RULES:
+                OVERRIDDEN.add((domain, op_type))
             if domain:
-                KEPT_FUNCTIONS.add((domain, op_type))
                 FOREIGN_OUTPUTS[domain, op_type] = outputs
         return function
 
@@ -80,7 +101,11 @@ def lowering(*op_types: str, domain: str = "") -> Callable[[F], F]:
     """
 
     def register(function: F) -> F:
-        LOWERINGS.update({(domain, op_type): function for op_type in op_types})
+        for op_type in op_types:
+            table = LOWERINGS if _is_ours(function) else USER_LOWERINGS
+            table[domain, op_type] = function
+            if table is USER_LOWERINGS:
+                OVERRIDDEN.add((domain, op_type))
         return function
 
     return register
@@ -89,7 +114,7 @@ def lowering(*op_types: str, domain: str = "") -> Callable[[F], F]:
 def custom_vjp(
     output: Tensor, inputs: list[Tensor], rule: Callable[[Cotangents], Gradients]
 ) -> None:
-    """Give the one node that makes `output` its own rule, which leads straight back to `inputs`.
+    """Give the new node that makes `output` its own rule, which leads straight back to `inputs`.
 
     The nodes in between are skipped. Where `rule` returns `None`, the usual rules apply.
     """

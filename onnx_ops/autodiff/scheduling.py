@@ -7,11 +7,13 @@ make masks and copies during the forward pass, and leave the weights' gradients 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from onnx_ops.graph.builder import Tensor, op
-from onnx_ops.graph.nodes import MAIN, Node, ancestors, next_serial
+from onnx_ops.graph.builder import op
+from onnx_ops.graph.nodes import Node, Tensor, made_since
+from onnx_ops.graph.schemas import VIEWS
+from onnx_ops.graph.scopes import MAIN, current_scope
 from onnx_ops.graph.shapes.symbols import product
+from onnx_ops.graph.substitute import Copier
 
-_VIEWS = frozenset(["Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Shape", "Size"])
 _LAYERS = frozenset(["Conv", "ConvTranspose", "Gemm", "MatMul"])
 _SMALL = 2**14
 
@@ -28,20 +30,27 @@ def input_dependent(nodes: Iterable[Node]) -> set[Tensor]:
 
 def delay_until_cotangent(
     results: Sequence[Tensor], since: int, g: Tensor, forward: set[Tensor]
-) -> None:
-    """Make the nodes behind `results` that are newer than `since` wait for `g`."""
+) -> list[Tensor]:
+    """`results`, with the nodes behind them that are newer than `since` waiting for `g`."""
     if g.facts.container is not None:
-        return
-    waiting, views = {g}, set[Tensor]()
-    for node in ancestors(results, lambda made: made.serial > since):
+        return list(results)
+    waiting, views, copier = {g}, set[Tensor](), Copier({}, stands_in=True)
+    for node in made_since(results, since):
         early = [x for x in node.operands if (x in forward or x in views) and _is_large(x)]
-        if not waiting.isdisjoint(node.sources) and node.op_type not in ("Shape", "Size"):
+        reads_shape, gated = node.op_type in ("Shape", "Size"), None
+        if not waiting.isdisjoint(node.sources) and not reads_shape:
             waiting.update(node.outputs)
-        elif early and node.op_type in _VIEWS:
+        elif early and (node.op_type in VIEWS or reads_shape):
             views.update(node.outputs)
-        elif early and node.scope is MAIN:
-            _insert_wait(node, early[0], g)
+        elif early and current_scope.get() is MAIN and node.extends is None:
+            gated = node.inputs.index(early[0])
             waiting.update(node.outputs)
+        if gated is not None or (copier.copies and node.scope is current_scope.get()):
+            inputs = [None if x is None else copier(x) for x in node.inputs]
+            if gated is not None:
+                inputs[gated] = _after(g, copier(early[0]))
+            copier.copy(node, inputs)
+    return list(map(copier, results))
 
 
 def weight_first(node: Node, gradients: list[Tensor]) -> list[Tensor]:
@@ -70,10 +79,3 @@ def _after(first: Tensor, x: Tensor) -> Tensor:
     gated = op.Reshape(x, count * ([0] * x.rank))
     gated.facts = x.facts
     return gated
-
-
-def _insert_wait(reader: Node, x: Tensor, g: Tensor) -> None:
-    since = next_serial()
-    reader.inputs[reader.inputs.index(x)] = gated = _after(g, x)
-    for place, node in enumerate(ancestors([gated], lambda made: made.serial > since), 1):
-        node.serial = reader.serial - 0.5 + place / 10

@@ -1,21 +1,21 @@
 """Reverse mode: find the path, apply each node's rule, accumulate, and undo broadcasts."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
-
-import numpy as np
 
 from onnx_ops.autodiff.broadcasting import unbroadcast
 from onnx_ops.autodiff.cotangents import add, zeros
 from onnx_ops.autodiff.expansion import expansion
-from onnx_ops.autodiff.registry import QUANTISERS, RULES, ZERO_GRADIENT, Cotangents, Gradients
+from onnx_ops.autodiff.registry import Cotangents, Gradients, find_rule
 from onnx_ops.autodiff.scheduling import delay_until_cotangent, input_dependent, weight_first
 from onnx_ops.errors import GradientError, OnnxOpsError
-from onnx_ops.graph.builder import Tensor, op
+from onnx_ops.graph.activity import QUANTISERS, active_tensors, is_integer
+from onnx_ops.graph.builder import op
 from onnx_ops.graph.control import conflict
 from onnx_ops.graph.helpers import assume_shape
-from onnx_ops.graph.nodes import Node, ancestors, name_prefix, next_serial, setting
+from onnx_ops.graph.nodes import Node, Tensor, made_since, next_serial
+from onnx_ops.graph.scopes import name_prefix, setting
 
 _active: ContextVar[set[Tensor]] = ContextVar("active")
 
@@ -32,7 +32,7 @@ def backward(
 
     Only nodes made after the serial number `since` are walked.
     """
-    nodes = ancestors(seeds, lambda node: node.serial > since)
+    nodes = made_since(seeds, since)
     active, forward = active_tensors(nodes, wrt), input_dependent(nodes)
     totals = {tensor: g for tensor, g in seeds.items() if tensor in active}
     reached = set(totals)
@@ -82,24 +82,16 @@ def pullback(
     return [None if x is None else found.get(x) for x in aliases]
 
 
-def active_tensors(nodes: Iterable[Node], wrt: Iterable[Tensor]) -> set[Tensor]:
-    """`wrt`, and each tensor whose value varies smoothly with one of them."""
-    active = set(wrt)
-    for node in nodes:
-        sources = active.intersection(node.sources)
-        if not sources or (node.domain, node.op_type) in ZERO_GRADIENT:
-            continue
-        quantised = node.op_type in QUANTISERS or any(_is_integer(x) for x in sources)
-        active.update(
-            x
-            for x in node.outputs
-            if x.is_float or x.facts.dtype is None or (quantised and _is_integer(x))
+def through_expansion(node: Node, cotangents: Cotangents) -> list[Tensor | None]:
+    """The gradients of a node without a rule, from the simpler operators that it stands for."""
+    if (expand := expansion(node)) is None:
+        raise GradientError(
+            "it has no gradient rule",
+            remedy="Register one with onnx_ops.autodiff.vjp, or leave what feeds it out of `wrt`",
         )
-    return active
-
-
-def _is_integer(tensor: Tensor) -> bool:
-    return tensor.facts.dtype is not None and not tensor.is_float and tensor.dtype != np.bool_
+    if node.is_random:
+        raise GradientError("it draws random numbers, which the backward pass cannot repeat")
+    return pullback(lambda *x: expand(replace(node, inputs=list(x))), node.inputs, cotangents)
 
 
 def _refuse_low_precision(node: Node, active: set[Tensor]) -> None:
@@ -124,7 +116,7 @@ def _timely_gradients(
     pairs = _node_gradients(node, cotangents)
     results = [g for _, g in pairs]
     if (first := next((g for g in cotangents if g is not None), None)) is not None:
-        delay_until_cotangent(results, since, first, forward)
+        results = delay_until_cotangent(results, since, first, forward)
     return [(x, g) for (x, _), g in zip(pairs, weight_first(node, results), strict=True)]
 
 
@@ -132,26 +124,19 @@ def _node_gradients(node: Node, cotangents: Cotangents) -> list[tuple[Tensor, Te
     """Pairs of a wanted source of `node` and what the node adds to its gradient."""
     sources = [*node.inputs, *node.captures]
     if all(g is None for g in cotangents) or any(
-        wanted(x) and _is_integer(x) for x in node.operands
+        wanted(x) and is_integer(x) for x in node.operands
     ):
         return _behind_quantiser(node)
     result: Gradients
     rule = None
     if node.custom_vjp is not None and (result := node.custom_vjp[1](cotangents)) is not None:
         sources = list(node.custom_vjp[0])
-    elif (rule := RULES.get((node.domain, node.op_type))) is not None:
+    elif (rule := find_rule(node)) is not None:
         if not rule.all_outputs and any(g is not None for g in cotangents[1:]):
             raise GradientError("only its first output has a gradient")
         result = rule.function(node, list(cotangents) if rule.all_outputs else cotangents[0])
-    elif (expand := expansion(node)) is not None:
-        if node.is_random:
-            raise GradientError("it draws random numbers, which the backward pass cannot repeat")
-        result = pullback(lambda *x: expand(replace(node, inputs=list(x))), node.inputs, cotangents)
     else:
-        raise GradientError(
-            "it has no gradient rule",
-            remedy="Register one with onnx_ops.autodiff.vjp, or leave what feeds it out of `wrt`",
-        )
+        result = through_expansion(node, cotangents)
     gradients = list(result) if isinstance(result, Sequence) else [result]
     pairs = []
     for index, source in enumerate(sources):

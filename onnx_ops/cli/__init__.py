@@ -12,14 +12,14 @@ from typing import Annotated, Any
 
 import typer
 
-from onnx_ops.cli import models, operators, training, validation
+from onnx_ops.cli import models, operators, params, training, validation
 from onnx_ops.cli.common import UNUSABLE, complain, say
 from onnx_ops.errors import OnnxOpsError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None)
 app.command("list")(operators.list_operators)
 app.command("export")(operators.export)
-app.command("params")(models.params)
+app.command("params")(params.params)
 app.command("grad")(models.grad)
 app.command("validate")(validation.validate)
 app.command("train-step")(training.train_step)

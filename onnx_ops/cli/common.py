@@ -6,7 +6,8 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from types import ModuleType
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.console import Console
@@ -34,7 +35,7 @@ Plugins = Annotated[
     typer.Option(
         "--plugin",
         metavar="MODULE",
-        help="Run this .py file or module first, for its operators and rules. May be repeated.",
+        help="Run this .py file or module, for its operators, rules and losses. May be repeated.",
     ),
 ]
 Wrt = Annotated[
@@ -45,6 +46,7 @@ Wrt = Annotated[
     ),
 ]
 
+_PLUGINS: list[ModuleType] = []
 console = Console(markup=False, emoji=False, highlight=False)
 
 
@@ -99,26 +101,33 @@ def write_model(model: "onnx.ModelProto | ir.Model", path: Path, provider: str |
 
 
 def load_plugins(plugins: Sequence[str] | None) -> None:
+    _PLUGINS.clear()
     for plugin in plugins or ():
         path = Path(plugin)
         try:
             if path.suffix == ".py":
-                _import_file(path)
+                _PLUGINS.append(_import_file(path))
             else:
                 sys.path.append(str(Path.cwd()))
-                importlib.import_module(plugin)
+                _PLUGINS.append(importlib.import_module(plugin))
         except Exception as error:  # the user's own code
             cause = f"the plugin did not load: {type(error).__name__}: {error}"
             raise InputError(cause, node=plugin) from error
 
 
-def _import_file(path: Path) -> None:
+def plugin_attribute(name: str) -> Any:
+    """What the last plugin that defines `name` gives it, or `None`."""
+    return next((vars(module)[name] for module in _PLUGINS[::-1] if name in vars(module)), None)
+
+
+def _import_file(path: Path) -> ModuleType:
     name = f"onnx_ops_plugin_{path.stem}"
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None and spec.loader is not None
     sys.path.append(str(path.absolute().parent))  # for the modules beside it
     sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules[name])
+    return sys.modules[name]
 
 
 def assignments(texts: Sequence[str] | None, flag: str) -> dict[str, str]:

@@ -1,7 +1,6 @@
-"""`params`, `grad` and `to-float32`."""
+"""The commands `grad` and `to-float32`."""
 
-import math
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -13,53 +12,27 @@ from onnx_ops.cli.common import (
     Wrt,
     about,
     load_plugins,
-    print_table,
     say,
     write_model,
 )
-from onnx_ops.cli.training_options import (
-    Blank,
-    ClassAxis,
-    IgnoreIndex,
-    LabelSmoothing,
-    Layout,
-    LogitsLengths,
-    Of,
-)
-from onnx_ops.errors import InputError
+from onnx_ops.cli.training_options import LossOptions, OptionalLossName, with_option_groups
 
 
-def params(model: Model, plugins: Plugins = None) -> None:
-    """List the trainable weights."""
-    from onnx_ops.training.weights.parameters import parameters
-
-    load_plugins(plugins)
-    with about(model):
-        shapes = parameters(model)
-    sizes = {name: math.prod(shape) for name, shape in shapes.items()}
-    rows = [(name, list(shape), f"{sizes[name]:,}") for name, shape in shapes.items()]
-    print_table(["Weight", "Shape", "Elements"], rows)
-    say(f"{len(shapes)} weights, {sum(sizes.values()):,} elements")
-
-
+@with_option_groups
 def grad(
     model: Model,
     output: Output,
-    of: Of = None,
-    wrt: Wrt = None,
-    loss: Annotated[
-        str | None,
+    *,
+    of: Annotated[
+        list[str] | None,
         typer.Option(
             metavar="NAME",
-            help="ctc, cross-entropy, bce, mse or a scalar output. Default: take a cotangent.",
+            help="What to differentiate. May be repeated. Default: the first float output.",
         ),
     ] = None,
-    layout: Layout = None,
-    blank: Blank = 0,
-    logits_lengths: LogitsLengths = None,
-    class_axis: ClassAxis = None,
-    ignore_index: IgnoreIndex = -100,
-    label_smoothing: LabelSmoothing = 0.0,
+    wrt: Wrt = None,
+    loss: OptionalLossName = None,
+    loss_options: LossOptions,
     provider: LoadOn = None,
     plugins: Plugins = None,
 ) -> None:
@@ -67,28 +40,20 @@ def grad(
     from onnx_ops.autodiff.manifest import Manifest
     from onnx_ops.graph.files.models import refuse_overwrite
     from onnx_ops.training.gradient import gradient_ir
-    from onnx_ops.training.losses.named import Loss
 
     load_plugins(plugins)
     refuse_overwrite(output, model, *plugins or ())
-    options: dict[str, Any] = {
-        "layout": layout,
-        "blank": blank,
-        "logits_lengths": logits_lengths,
-        "class_axis": class_axis,
-        "ignore_index": ignore_index,
-        "label_smoothing": label_smoothing,
-    }
-    if loss is None and (given := [k for k in options if options[k] != getattr(Loss, k)]):
-        raise InputError(f"--{given[0].replace('_', '-')} has no use without --loss")
+    if loss is None:
+        loss_options.refuse("without --loss")
     with about(model):
-        chosen = None if loss is None else Loss(loss, **options)
-        result = gradient_ir(model, of, wrt or None, loss=chosen)
+        chosen = None if loss is None else loss_options.loss(loss)
+        result = gradient_ir(model, of or None, wrt or None, loss=chosen)
     write_model(result, output, provider)
     manifest = Manifest.read(result.metadata_props)
     assert manifest is not None
     inputs = ", ".join(str(x.name) for x in result.graph.inputs if x.const_value is None)
-    say(f"Wrote {output}: {len(manifest.gradients)} gradients of {manifest.of}. Inputs: {inputs}")
+    names = ", ".join(manifest.cotangents)
+    say(f"Wrote {output}: {len(manifest.gradients)} gradients of {names}. Inputs: {inputs}")
 
 
 def to_float32(model: Model, output: Output, provider: LoadOn = None) -> None:

@@ -22,22 +22,12 @@ from onnx_ops.cli.common import (
     write_model,
 )
 from onnx_ops.cli.training_options import (
-    Blank,
-    ClassAxis,
-    ClipNorm,
-    IgnoreIndex,
-    LabelSmoothing,
-    Layout,
-    LogitsLengths,
     LossName,
-    Momentum,
+    LossOptions,
     Of,
-    OptimizerName,
-    Rate,
-    UpdateBatchNorm,
-    Warmup,
-    WeightDecay,
+    UpdateOptions,
     file_option,
+    with_option_groups,
 )
 from onnx_ops.errors import InputError
 
@@ -45,28 +35,19 @@ if TYPE_CHECKING:
     from onnx_ops.training.loop.fitting import Run
 
 
+@with_option_groups
 def train_step(
     model: Model,
     output: Output,
     loss: LossName,
+    *,
     of: Of = None,
     wrt: Wrt = None,
-    layout: Layout = None,
-    blank: Blank = 0,
-    logits_lengths: LogitsLengths = None,
-    class_axis: ClassAxis = None,
-    ignore_index: IgnoreIndex = -100,
-    label_smoothing: LabelSmoothing = 0.0,
-    optimizer: OptimizerName = "adamw",
-    lr: Rate = 1e-3,
-    weight_decay: WeightDecay = None,
-    momentum: Momentum = 0.9,
-    clip_norm: ClipNorm = None,
-    warmup_steps: Warmup = 0,
+    loss_options: LossOptions,
+    update: UpdateOptions,
     total_steps: Annotated[
         int | None, typer.Option(help="Lower the learning rate along a cosine, to 0 at this step.")
     ] = None,
-    update_batch_norm: UpdateBatchNorm = False,
     update_output: Annotated[
         Path | None, file_option("Write the update here, and only the gradients to --output.")
     ] = None,
@@ -80,8 +61,9 @@ def train_step(
     plugins: Plugins = None,
 ) -> None:
     """Write a training step as an ONNX file: loss, gradients and the optimiser's update."""
-    from onnx_ops import Loss, Optimizer, Schedule
-    from onnx_ops.graph.files.models import load
+    from onnx_ops import Schedule
+    from onnx_ops.graph.reading.importer import import_model
+    from onnx_ops.training.forward_graph import ForwardGraph
     from onnx_ops.training.loop.checkpoints import write_arrays
     from onnx_ops.training.optim.update import UpdateConfig
     from onnx_ops.training.step import detach_defaults, step_model
@@ -89,41 +71,33 @@ def train_step(
 
     load_plugins(plugins)
     _check_outputs([output, update_output, initial_state], model)
-    chosen = Loss(
-        loss,
-        layout=layout,
-        blank=blank,
-        logits_lengths=logits_lengths,
-        class_axis=class_axis,
-        ignore_index=ignore_index,
-        label_smoothing=label_smoothing,
-    )
-    recipe = UpdateConfig.of(
-        Optimizer(optimizer.lower(), weight_decay=weight_decay, momentum=momentum),
-        clip_norm,
-        Schedule(warmup_steps=warmup_steps, total_steps=total_steps),
-    )
+    chosen = loss_options.loss(loss)
+    schedule = Schedule(warmup_steps=update.warmup_steps, total_steps=total_steps)
+    config = UpdateConfig.of(update.chosen_optimizer(), update.clip_norm, schedule)
     parts = (
         {output: None} if update_output is None else {output: "gradients", update_output: "update"}
     )
     with about(model):
-        problem = build_training_graph(load(model), chosen, of, wrt or None, update_batch_norm)
-        files = {path: step_model(problem, recipe, lr, part) for path, part in parts.items()}
+        forward = ForwardGraph({"": import_model(model)}, chosen, of)
+        graph = build_training_graph(forward, wrt or None, update.update_batch_norm)
+        files = {path: step_model(graph, config, update.lr, part) for path, part in parts.items()}
     if initial_state is not None:
         defaults = {k: v for file in files.values() for k, v in detach_defaults(file).items()}
         write_arrays(initial_state, defaults)
     for path, file in files.items():
         write_model(file, path, provider)
-    needed = ", ".join(str(x.name) for x in problem.inputs if x.data is None)
-    say(f"Wrote {' and '.join(map(str, files))}: {len(problem.weights)} tensors change.")
+    needed = ", ".join(str(x.name) for x in forward.inputs() if x.data is None)
+    say(f"Wrote {' and '.join(map(str, files))}: {len(graph.changing)} tensors change.")
     say(f"A batch has the inputs {needed}.")
 
 
+@with_option_groups
 def train(
     model: Model,
     output: Output,
     data: Annotated[Path, file_option("An .npz file with an array of samples for each input.")],
     loss: LossName,
+    *,
     eval_data: Annotated[
         Path | None, file_option("Held-out samples, in place of --holdout.")
     ] = None,
@@ -141,22 +115,11 @@ def train(
     seed: Annotated[int, typer.Option(min=0, help="Fixes the split and the order.")] = 0,
     of: Of = None,
     wrt: Wrt = None,
-    layout: Layout = None,
-    blank: Blank = 0,
-    logits_lengths: LogitsLengths = None,
-    class_axis: ClassAxis = None,
-    ignore_index: IgnoreIndex = -100,
-    label_smoothing: LabelSmoothing = 0.0,
-    optimizer: OptimizerName = "adamw",
-    lr: Rate = 1e-3,
-    weight_decay: WeightDecay = None,
-    momentum: Momentum = 0.9,
-    clip_norm: ClipNorm = None,
-    warmup_steps: Warmup = 0,
+    loss_options: LossOptions,
+    update: UpdateOptions,
     cosine: Annotated[
         bool, typer.Option("--cosine", help="Lower the learning rate to 0 by the last step.")
     ] = False,
-    update_batch_norm: UpdateBatchNorm = False,
     checkpoint: Annotated[
         Path | None, file_option("Default: the output's name, ending in .checkpoint.safetensors.")
     ] = None,
@@ -170,10 +133,12 @@ def train(
     plugins: Plugins = None,
 ) -> None:
     """Fine-tune a model on .npz data, and write the same model with new weights."""
-    from onnx_ops import Loss, Optimizer, Schedule, Trainer
-    from onnx_ops.training.batches import BatchFormat
-    from onnx_ops.training.dataset import Dataset
+    from onnx_ops import Schedule, Trainer
+    from onnx_ops.data.arrays import Dataset
+    from onnx_ops.graph.files.models import naming
+    from onnx_ops.training.forward_graph import ForwardGraph
     from onnx_ops.training.loop.fitting import Run, loss_plotter
+    from onnx_ops.training.weights.sources import Sources
 
     load_plugins(plugins)
     checkpoint = checkpoint or output.parent / f"{output.stem}.checkpoint.safetensors"
@@ -181,21 +146,23 @@ def train(
     if epochs and steps:
         raise InputError("give --epochs or --steps, not both")
     draw = loss_plotter() if plot else None
-    chosen = Loss(
-        loss,
-        layout=layout,
-        blank=blank,
-        logits_lengths=logits_lengths,
-        class_axis=class_axis,
-        ignore_index=ignore_index,
-        label_smoothing=label_smoothing,
-    )
+    chosen = loss_options.loss(loss)
     with about(model):
-        wanted = BatchFormat.of(model, chosen, of)
-    samples, held_out = Dataset.read(data, wanted, batch_size), None
+        sources = Sources(model)
+        forward = ForwardGraph(sources.imported, chosen, of)
+        wanted = forward.batch_format(forward.inputs())
+
+    def read(path: Path) -> Dataset:
+        dataset = Dataset.read(path, wanted, batch_size)
+        if forward.objective.check is not None:  # a step would fail too, but maybe hours later
+            with naming(str(path)):
+                forward.objective.check(dataset.arrays)
+        return dataset
+
+    samples, held_out = read(data), None
     order = {"data": samples.digest(), "seed": seed, "batch size": samples.batch_size}
     if eval_data is not None:
-        held_out = Dataset.read(eval_data, wanted, batch_size)
+        held_out = read(eval_data)
     elif holdout:
         samples, held_out = samples.split(holdout, seed)
     if not samples.batches_per_epoch:
@@ -203,15 +170,17 @@ def train(
     steps = steps or -(-(epochs or 1) * samples.batches_per_epoch // accumulate)
     with about(model):
         trainer = Trainer(
-            model,
+            sources,
             loss=chosen,
-            optimizer=Optimizer(optimizer.lower(), weight_decay=weight_decay, momentum=momentum),
-            lr=lr,
-            clip_norm=clip_norm,
+            optimizer=update.chosen_optimizer(),
+            lr=update.lr,
+            clip_norm=update.clip_norm,
             wrt=wrt or None,
             of=of,
-            schedule=Schedule(warmup_steps=warmup_steps, total_steps=steps if cosine else None),
-            update_batch_norm=update_batch_norm,
+            schedule=Schedule(
+                warmup_steps=update.warmup_steps, total_steps=steps if cosine else None
+            ),
+            update_batch_norm=update.update_batch_norm,
             accumulate=accumulate,
             provider=provider,
             threads=threads,

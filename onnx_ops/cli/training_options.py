@@ -1,52 +1,168 @@
-"""The options of losses and optimisers."""
+"""The options of losses and optimisers, each declared once for all the commands that take it."""
 
-from typing import Annotated
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, fields, is_dataclass
+from functools import wraps
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-LossName = Annotated[
-    str,
-    typer.Option(
-        metavar="NAME", help="ctc, cross-entropy, bce, mse, or the model's own scalar output."
-    ),
+from onnx_ops.cli.common import plugin_attribute
+from onnx_ops.errors import InputError
+
+if TYPE_CHECKING:
+    from onnx_ops.training.forward_graph import LossLike
+    from onnx_ops.training.optim.optimizers import Optimizer
+
+_LOSSES = "ctc, cross-entropy, bce, dice, mse, l1, huber, a scalar output, or a --plugin's function"
+
+LossName = Annotated[str, typer.Option(metavar="NAME", help=f"{_LOSSES}.")]
+OptionalLossName = Annotated[
+    str | None, typer.Option(metavar="NAME", help=f"{_LOSSES}. Default: take a cotangent.")
 ]
 Of = Annotated[
     str | None,
     typer.Option(metavar="NAME", help="What the loss reads. Default: the first float output."),
 ]
-Layout = Annotated[
-    str | None,
-    typer.Option(
-        metavar="batch-first|time-first",
-        help="ctc: the output's axes, if the graph does not show them.",
-    ),
-]
-Blank = Annotated[int, typer.Option(help="ctc: the blank's class. -1 is the last.")]
-LogitsLengths = Annotated[
-    str | None,
-    typer.Option(metavar="NAME", help="ctc: the model's own tensor of frame counts."),
-]
-ClassAxis = Annotated[
-    int | None, typer.Option(help="The output's axis of classes, if the graph does not show it.")
-]
-IgnoreIndex = Annotated[int, typer.Option(help="cross-entropy: the label that counts for nothing.")]
-LabelSmoothing = Annotated[
-    float, typer.Option(help="cross-entropy: the share of the target spread over all classes.")
-]
-OptimizerName = Annotated[str, typer.Option(metavar="sgd|adam|adamw", help="The optimiser.")]
-Rate = Annotated[float, typer.Option(help="The learning rate.")]
-WeightDecay = Annotated[float | None, typer.Option(help="Default: 0.01 for adamw, else 0.")]
-Momentum = Annotated[float, typer.Option(help="sgd: the momentum.")]
-ClipNorm = Annotated[
-    float | None, typer.Option(help="Scale the gradients down to this global norm.")
-]
-Warmup = Annotated[int, typer.Option(min=0, help="Raise the learning rate over this many steps.")]
-UpdateBatchNorm = Annotated[
-    bool,
-    typer.Option(
-        "--update-batch-norm", help="Normalise by each batch, and update the file's statistics."
-    ),
-]
+
+
+@dataclass(frozen=True)
+class LossOptions:
+    """The flags that become the options of a `Loss`."""
+
+    layout: Annotated[
+        str | None,
+        typer.Option(
+            metavar="batch-first|time-first",
+            help="ctc: the output's axes, if the graph does not show them.",
+        ),
+    ] = None
+    blank: Annotated[int, typer.Option(help="ctc: the blank's class. -1 is the last.")] = 0
+    logits_lengths: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="ctc: the model's own tensor of frame counts."),
+    ] = None
+    class_axis: Annotated[
+        int | None,
+        typer.Option(help="The output's axis of classes, if the graph does not show it."),
+    ] = None
+    ignore_index: Annotated[
+        int, typer.Option(help="cross-entropy: the label that counts for nothing.")
+    ] = -100
+    label_smoothing: Annotated[
+        float, typer.Option(help="cross-entropy: the share of the target spread over all classes.")
+    ] = 0.0
+    class_weights: Annotated[
+        str | None,
+        typer.Option(metavar="W0,W1,...", help="cross-entropy: a factor for each class."),
+    ] = None
+    soft_labels: Annotated[
+        bool, typer.Option("--soft-labels", help="cross-entropy: `labels` holds probabilities.")
+    ] = False
+    delta: Annotated[float, typer.Option(help="huber: where the parabola becomes a line.")] = 1.0
+    smooth: Annotated[float, typer.Option(help="dice: added above and below the fraction.")] = 1.0
+
+    def refuse(self, reason: str) -> None:
+        if given := [f.name for f in fields(self) if getattr(self, f.name) != f.default]:
+            raise InputError(f"--{given[0].replace('_', '-')} has no use {reason}")
+
+    def loss(self, name: str) -> "LossLike":
+        """The built-in loss of this name, else a plugin's function, else the model's own scalar."""
+        from onnx_ops.training.losses.loss import LOSSES, Loss
+
+        if name not in LOSSES and callable(function := plugin_attribute(name)):
+            self.refuse(f"with the function {name}")
+            return function  # type: ignore[no-any-return]
+        options = dict(vars(self))
+        if self.class_weights is not None:
+            texts = self.class_weights.replace(",", " ").split()
+            options["class_weights"] = [_number(text, "--class-weights") for text in texts]
+        return Loss(name, **options)
+
+
+@dataclass(frozen=True)
+class UpdateOptions:
+    """The flags that say how weights change."""
+
+    optimizer: Annotated[str, typer.Option(metavar="sgd|adam|adamw", help="The optimiser.")] = (
+        "adamw"
+    )
+    lr: Annotated[float, typer.Option(help="The learning rate.")] = 1e-3
+    weight_decay: Annotated[float | None, typer.Option(help="Default: 0.01 for adamw, else 0.")] = (
+        None
+    )
+    momentum: Annotated[float, typer.Option(help="sgd: the momentum.")] = 0.9
+    group: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="PATTERN:OPTION=X",
+            help="Set lr_factor, weight_decay, momentum or eps of some weights. May be repeated.",
+        ),
+    ] = None
+    clip_norm: Annotated[
+        float | None, typer.Option(help="Scale the gradients down to this global norm.")
+    ] = None
+    warmup_steps: Annotated[
+        int, typer.Option(min=0, help="Raise the learning rate over this many steps.")
+    ] = 0
+    update_batch_norm: Annotated[
+        bool,
+        typer.Option(
+            "--update-batch-norm", help="Normalise by each batch, and update the file's statistics."
+        ),
+    ] = False
+
+    def chosen_optimizer(self) -> "Optimizer":
+        from onnx_ops.training.optim.optimizers import Optimizer
+
+        groups: dict[str, dict[str, float]] = {}
+        for text in self.group or ():
+            pattern, _, assignment = text.rpartition(":")
+            option, equals, value = assignment.partition("=")
+            if not pattern or not equals:
+                raise InputError(f"--group takes PATTERN:OPTION=X, not {text!r}")
+            name = option.strip().replace("-", "_")
+            groups.setdefault(pattern, {})[name] = _number(value, "--group")
+        return Optimizer(
+            self.optimizer.lower(),
+            weight_decay=self.weight_decay,
+            momentum=self.momentum,
+            groups=groups or None,
+        )
+
+
+def _number(text: str, flag: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        raise InputError(f"{flag} takes numbers, not {text!r}") from None
+
+
+def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Let typer see the fields of each dataclass among `command`'s parameters as options."""
+    given = inspect.signature(command).parameters
+    groups: dict[str, Any] = {
+        n: p.annotation for n, p in given.items() if is_dataclass(p.annotation)
+    }
+
+    @wraps(command)
+    def flat(**values: Any) -> None:
+        for name, group in groups.items():
+            values[name] = group(**{field.name: values.pop(field.name) for field in fields(group)})
+        command(**values)
+
+    parameters = [
+        inner.replace(kind=inner.KEYWORD_ONLY)
+        for name, outer in given.items()
+        for inner in (
+            inspect.signature(groups[name]).parameters.values() if name in groups else [outer]
+        )
+    ]
+    flat.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    flat.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    del flat.__wrapped__
+    return flat
 
 
 def file_option(help: str) -> typer.models.OptionInfo:

@@ -1,15 +1,16 @@
 """Build ONNX graphs with Python arithmetic. docs/composing.md is the guide."""
 
-from onnx_ops.graph.builder import Size, Tensor, as_tensor, constant, input, op, vector, weight
+from onnx_ops.graph.builder import input, op, vector, weight
 from onnx_ops.graph.control import call, cond, loop, scan, while_loop
 from onnx_ops.graph.files.models import ModelLike, atomic_write, load, save
 from onnx_ops.graph.helpers import arange, fails_if, full, guarded, reshape_like, zeros_like
-from onnx_ops.graph.nodes import Node
-from onnx_ops.graph.reading.importer import include
+from onnx_ops.graph.nodes import Node, Size, Tensor, as_tensor, constant
+from onnx_ops.graph.reading.inclusion import ModelTensors, include
 from onnx_ops.graph.writing.serialize import build
 
 __all__ = [
     "ModelLike",
+    "ModelTensors",
     "Node",
     "Size",
     "Tensor",

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from onnx_ops.errors import GraphError
-from onnx_ops.graph.builder import Size, Tensor, as_tensor, attach
-from onnx_ops.graph.nodes import Body, Node, Scope, current_scope, name_prefix, setting
+from onnx_ops.graph.nodes import Body, Node, Size, Tensor, as_tensor, attach
+from onnx_ops.graph.scopes import Scope, current_scope, name_prefix, setting
 from onnx_ops.graph.shapes import symbols
 from onnx_ops.graph.shapes.symbols import Shape, Symbol
 from onnx_ops.graph.shapes.tensor_info import TensorInfo

@@ -1,13 +1,14 @@
 """Short combinations of standard nodes that operators and gradient rules share."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from onnx_ops.graph.builder import Size, Tensor, as_tensor, op, vector
-from onnx_ops.graph.shapes.symbols import Shape
+from onnx_ops.graph.builder import op, vector
+from onnx_ops.graph.nodes import Size, Tensor, as_tensor
+from onnx_ops.graph.shapes.symbols import Shape, Symbol
 
 
 def full(shape: Tensor | Iterable[Size], value: float, dtype: DTypeLike) -> Tensor:
@@ -44,6 +45,35 @@ def count_of(sizes: Iterable[Size]) -> Size:
 def as_float(size: Size, like: Tensor) -> Tensor | float:
     """A size, ready for arithmetic with `like`."""
     return float(size) if isinstance(size, int) else size.astype(like.dtype)
+
+
+def checked_shape(given: Tensor, shape: Shape | None, sizes: Tensor, message: str) -> Tensor:
+    """`given`, known to have `shape`. A run in which its sizes are not `sizes` stops."""
+    zero = fails_if(~op.Equal(op.Shape(given), sizes), message)
+    return assume_shape(op.Reshape(given, sizes + zero, allowzero=1), shape)
+
+
+def input_like(
+    name: str,
+    like: Tensor,
+    dtype: DTypeLike | None = None,
+    axes: Sequence[int] | None = None,
+    *,
+    complaint: str = "does not fit the output's shape",
+) -> tuple[Tensor, Tensor]:
+    """A graph input with the sizes of `like`, or of its `axes`, and its value once that is checked.
+
+    Unchecked, a wrong shape would broadcast in silence.
+    """
+    shape = like.facts.shape if axes is None else tuple(like.shape[axis] for axis in axes)
+    # Its own symbols: until it is checked, nothing proves that it has those sizes.
+    dims = shape and tuple(dim if isinstance(dim, int) else Symbol(dim.label) for dim in shape)
+    kind = like.facts.dtype if dtype is None else np.dtype(dtype)
+    given = Tensor(replace(like.facts, dtype=kind, shape=dims, known=None), name=name)
+    if like.facts.container is not None or (shape is not None and dims == shape):
+        return given, given
+    sizes = op.Shape(like) if axes is None else vector(*map(like.size, axes))
+    return given, checked_shape(given, shape, sizes, f"{name} {complaint}")
 
 
 def assume_shape(x: Tensor, shape: Shape | None) -> Tensor:

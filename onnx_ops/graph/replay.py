@@ -1,44 +1,19 @@
-"""Make nodes that already exist, in a file or in another scope, again on new inputs."""
+"""Make one node that already exists, in a file or in another graph, again on new inputs."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from onnx_ops.errors import GraphError
-from onnx_ops.graph.builder import Tensor, attach, op, output_facts
+from onnx_ops.graph.builder import op
 from onnx_ops.graph.control import INT64, Results, as_list, cond, loop, scan, trace, while_loop
-from onnx_ops.graph.nodes import Body, Node
+from onnx_ops.graph.nodes import Node, Tensor, next_serial, output_facts
+from onnx_ops.graph.overrides import FOREIGN_OUTPUTS
+from onnx_ops.graph.reading import fused
+from onnx_ops.graph.schemas import BASE_OPSET
 from onnx_ops.graph.shapes import symbols
 from onnx_ops.graph.shapes.symbols import Symbol
 from onnx_ops.graph.shapes.tensor_info import TensorInfo
-
-
-def replay(
-    body: Body, inputs: Sequence[Tensor | None], swaps: Mapping[Tensor, Tensor] | None = None
-) -> list[Tensor]:
-    """Make the nodes of `body` again in the current scope. `swaps` replaces captured tensors."""
-    copies = dict(swaps or {})
-    copies |= {old: new for old, new in zip(body.inputs, inputs, strict=True) if new is not None}
-    for node in body.nodes:
-        copies.update(zip(node.outputs, _copy(node, copies), strict=True))
-    return [copies.get(output, output) for output in body.outputs]
-
-
-def _copy(node: Node, copies: Mapping[Tensor, Tensor]) -> list[Tensor]:
-    inputs = [None if x is None else copies.get(x, x) for x in node.inputs]
-    if node.bodies:
-
-        def replaying(body: Body) -> Callable[..., Results]:
-            swaps = {x: copies[x] for x in body.captures if x in copies}
-            return lambda *placeholders: replay(body, placeholders, swaps)
-
-        attrs = {k: replaying(v) if isinstance(v, Body) else v for k, v in node.attrs.items()}
-        return control_flow(node.op_type, inputs, attrs)
-    copy = Node(node.op_type, inputs, node.attrs, node.domain, node.opset, node.name, node.function)
-    outputs = attach(copy, lenient_facts(copy, [x.facts for x in node.outputs]))
-    for old, new in zip(node.outputs, outputs, strict=True):
-        new.name = "" if old.name == "" else None
-    return outputs
 
 
 def rank_only(facts: TensorInfo) -> TensorInfo:
@@ -64,7 +39,7 @@ def settle_input_rank(node: Node) -> None:
         x.facts = replace(x.facts, shape=symbols.unknown(rank))
 
 
-def lenient_facts(node: Node, declared: Sequence[TensorInfo]) -> list[TensorInfo]:
+def existing_node_facts(node: Node, declared: Sequence[TensorInfo]) -> list[TensorInfo]:
     """Infer an existing node's outputs, and take only types and ranks from `declared`."""
     ranks = [rank_only(facts) for facts in declared]
     if node.function is not None:
@@ -73,7 +48,11 @@ def lenient_facts(node: Node, declared: Sequence[TensorInfo]) -> list[TensorInfo
             for f in declared
         ]
         return [replace(facts, shape=shape) for facts, shape in zip(ranks, static, strict=True)]
-    if node.domain and node.schema is None:
+    if (restated := fused.lower(node, len(declared))) is not None:
+        return [x.facts for x in restated[: len(declared)]]
+    if (foreign := FOREIGN_OUTPUTS.get((node.domain, node.op_type))) is not None:
+        return list(foreign(node, declared))
+    if node.schema is None and (node.domain or fused.is_fused(node)):
         return ranks
     try:
         inferred = output_facts(node, len(declared))
@@ -98,9 +77,20 @@ def lenient_facts(node: Node, declared: Sequence[TensorInfo]) -> list[TensorInfo
 
 
 def control_flow(
-    op_type: str, inputs: Sequence[Tensor | None], attrs: Mapping[str, Any]
+    op_type: str, inputs: Sequence[Tensor | None], attrs: Mapping[str, Any], opset: int = BASE_OPSET
 ) -> list[Tensor]:
     """A node with subgraphs, from its ONNX inputs and attributes. Each subgraph is a callable."""
+    since = next_serial()
+    outputs = _control_flow(op_type, inputs, attrs)
+    for node in (x.node for x in outputs):
+        if node is not None and node.bodies and node.serial > since:
+            node.opset = max(node.opset, opset)
+    return outputs
+
+
+def _control_flow(
+    op_type: str, inputs: Sequence[Tensor | None], attrs: Mapping[str, Any]
+) -> list[Tensor]:
     rest = dict(attrs)
     present = [x for x in inputs if x is not None]
     match op_type:

@@ -1,5 +1,6 @@
 """ONNX's operator schemas, and attributes as plain Python values."""
 
+from collections.abc import Hashable
 from functools import cache
 from typing import Any
 
@@ -18,6 +19,10 @@ RANDOM_OPS = frozenset(
         "RandomUniformLike"
     ).split()
 )
+# Their result is their first input: in another shape, in another order or type, or parts of it.
+VIEWS = frozenset("Identity Reshape Flatten Squeeze Unsqueeze".split())
+ONE_TO_ONE = VIEWS | {"Transpose", "Cast"}
+REARRANGING = ONE_TO_ONE | {"CastLike", "Expand", "Tile", "Slice"}
 
 
 @cache
@@ -71,6 +76,17 @@ def python_value(attr: ir.Attr) -> Any:
     if attr.type == kinds.TENSOR:
         return attr.value.numpy()
     return attr
+
+
+def spelling(value: object) -> Hashable:
+    """A key that two attribute values share only if they are equal."""
+    if isinstance(value, np.ndarray):
+        return (
+            value.dtype,
+            value.shape,
+            value.tobytes() if value.dtype != object else repr(value.tolist()),
+        )
+    return repr(value)
 
 
 def onnx_attribute(name: str, value: Any, schema: OpSchema | None) -> ir.Attr:

@@ -9,6 +9,7 @@ from onnx_ops.ops.ctc.warpctc import warpctc as warpctc
 from onnx_ops.ops.ctc.warpctc import warpctc_grad as warpctc_grad
 from onnx_ops.ops.ctc.warpctc import warpctc_ragged as warpctc_ragged
 from onnx_ops.ops.ctc.warpctc import warpctc_ragged_grad as warpctc_ragged_grad
+from onnx_ops.ops.framework import differentiation  # noqa: F401  (it registers their rule)
 from onnx_ops.ops.framework.definition import OPERATORS as OPERATORS
 from onnx_ops.ops.framework.definition import Operator as Operator
 from onnx_ops.ops.framework.sampling import Draw as Draw

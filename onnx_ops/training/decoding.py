@@ -6,7 +6,8 @@ from onnx_ops import ops
 from onnx_ops.errors import InputError
 from onnx_ops.graph import ModelLike, build
 from onnx_ops.graph.reading.importer import import_model
-from onnx_ops.training.losses.named import Loss, ctc_frames
+from onnx_ops.graph.reading.inclusion import ModelTensors
+from onnx_ops.training.losses.ctc import ctc_frames
 from onnx_ops.training.losses.outputs import find_output
 
 
@@ -26,11 +27,11 @@ def append_decoder(
     `scores[B]` and needs `onnx_ops.session`. The other options are those of the CTC `Loss`.
     """
     imported = import_model(model)
-    of, output = find_output(imported, of)
-    options = Loss(
-        "ctc", blank=blank, layout=layout, logits_lengths=logits_lengths, class_axis=class_axis
+    tensors = ModelTensors(imported)
+    of, _ = find_output(tensors, of)
+    logits, frames, added_inputs, blank = ctc_frames(
+        tensors, of, layout, blank, logits_lengths, class_axis
     )
-    logits, frames, added_inputs, blank = ctc_frames(options, imported, of, output)
     if beam_width is None:
         results = list(ops.ctc_greedy_decode(logits, frames, blank=blank))
     else:

@@ -1,43 +1,78 @@
 """The gradient graph of a model."""
 
+from collections.abc import Sequence
+
 import onnx
 import onnx_ir as ir
 
-from onnx_ops.autodiff.gradient import gradient_model
+from onnx_ops.autodiff.gradient import collector_paused, gradient_model
+from onnx_ops.errors import InputError
 from onnx_ops.graph.files.models import ModelLike, to_proto
 from onnx_ops.graph.reading.importer import import_model
-from onnx_ops.training.losses.named import LossLike, Objective, attach_loss
+from onnx_ops.graph.reading.inclusion import ModelTensors
+from onnx_ops.graph.substitute import transform
+from onnx_ops.training.forward_graph import ForwardGraph, LossLike
 from onnx_ops.training.losses.outputs import find_output
-from onnx_ops.training.weights.parameters import Patterns, select
+from onnx_ops.training.modes import in_training
+from onnx_ops.training.weights.parameters import Patterns, float_results, select, weights_behind
+
+Names = str | Sequence[str] | None
 
 
 def gradient(
-    model: ModelLike, of: str | None = None, wrt: Patterns = None, *, loss: LossLike | None = None
+    model: ModelLike, of: Names = None, wrt: Patterns = None, *, loss: LossLike | None = None
 ) -> onnx.ModelProto:
     """The model, with the input `<of>_grad` and an output `<name>_grad` for each of `wrt`.
 
-    With `loss`, it takes that loss's inputs instead of `<of>_grad`, and also returns `loss`.
+    Args:
+        model: A path, a `ModelProto` or an `onnx_ir.Model`.
+        of: The tensor to differentiate, by default the first float output. With a list of them,
+            each gets a cotangent, and their gradients are summed.
+        wrt: Names or glob patterns of weights, inputs or inner values. By default, all weights.
+        loss: A name, a `Loss` or a function of the model's tensors. The file then takes the loss's
+            inputs instead of a cotangent, and returns `loss` and each term as `loss/<name>`.
     """
     return to_proto(gradient_ir(model, of, wrt, loss=loss))
 
 
+@collector_paused()
 def gradient_ir(
-    model: ModelLike, of: str | None = None, wrt: Patterns = None, *, loss: LossLike | None = None
+    model: ModelLike, of: Names = None, wrt: Patterns = None, *, loss: LossLike | None = None
 ) -> ir.Model:
     """As `gradient`, but weights are read only when the result is saved, so any size works."""
-    imported = import_model(model)
+    names, imported = _listed(of), import_model(model)
     if loss is None:
-        of, output = find_output(imported, of)
-        objective = Objective(output)
+        targets = dict(find_output(ModelTensors(imported), name) for name in names)
+        inputs, outputs, tensors = imported.inputs, imported.outputs | targets, imported.tensors
+        weights = weights_behind([*float_results(imported), *targets.values()], tensors)
+        chosen = select(tensors, weights, wrt, [*targets.values()])
+        copy = transform([*outputs.values(), *chosen.values()], {}, in_training)
+        metadata = dict(imported.source.metadata_props)
     else:
-        of, objective = "loss", attach_loss(imported, loss, of)
+        if len(names) > 1:
+            raise InputError("a built-in loss reads one tensor", remedy="Make the loss a function")
+        forward = ForwardGraph({"": imported}, loss, names[0])
+        targets, metadata = {"loss": forward.objective.value}, forward.metadata
+        inputs, outputs = forward.inputs(all_of_the_models=True), imported.outputs | forward.reports
+        chosen = select(forward.tensors, forward.weights, wrt, [*targets.values()])
+        copy = forward.transform([*outputs.values(), *chosen.values()], {}, in_training)
     return gradient_model(
-        [*imported.inputs, *objective.inputs],
-        {**imported.outputs, of: objective.value},
-        of,
-        select(imported, wrt, objective.value),
+        inputs,
+        {name: copy(tensor) for name, tensor in outputs.items()},
+        list(targets),
+        {name: copy(tensor) for name, tensor in chosen.items()},
         is_loss=loss is not None,
         opset=imported.opset,
         ir_version=imported.source.ir_version,
-        metadata={**imported.source.metadata_props, **objective.metadata},
+        metadata=metadata,
     )
+
+
+def _listed(of: Names) -> Sequence[str | None]:
+    if of is None or isinstance(of, str):
+        return [of]
+    if not isinstance(of, Sequence) or not of or not all(isinstance(name, str) for name in of):
+        raise InputError(f"`of` takes a name or a list of names, not {of!r}")
+    if repeated := [name for name in of if of.count(name) > 1]:
+        raise InputError(f"`of` names {repeated[0]!r} twice")
+    return of

@@ -7,19 +7,21 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from onnx_ops.autodiff.gradient import collector_paused
 from onnx_ops.errors import InputError
-from onnx_ops.graph.builder import Tensor, input
-from onnx_ops.graph.files.models import ModelLike, load, to_proto
+from onnx_ops.graph.files.models import to_proto
+from onnx_ops.graph.nodes import Tensor, stored_shape
+from onnx_ops.graph.reading.importer import import_model
 from onnx_ops.graph.shapes.symbols import Shape, Symbol
 from onnx_ops.graph.shapes.tensor_info import Array, TensorInfo
-from onnx_ops.graph.writing.serialize import build_ir
 from onnx_ops.training.arguments import require_number
-from onnx_ops.training.losses.named import LossLike
-from onnx_ops.training.optim.optimizers import Optimizer
+from onnx_ops.training.forward_graph import ForwardGraph, LossLike
+from onnx_ops.training.optim.optimizers import as_record, update_rules
 from onnx_ops.training.optim.schedules import Schedule
-from onnx_ops.training.optim.update import UpdateConfig, named, update
+from onnx_ops.training.optim.update import OptimizerLike, UpdateConfig, update
 from onnx_ops.training.training_graph import TrainingGraph, build_training_graph
 from onnx_ops.training.weights.parameters import Patterns
+from onnx_ops.training.weights.sources import Models, read_each
 
 METADATA_KEY = "onnx_ops.train_step"
 FORMAT_VERSION = 1
@@ -27,10 +29,10 @@ PARTS = (None, "gradients", "update")
 
 
 def train_step(
-    model: ModelLike,
+    model: Models,
     *,
     loss: LossLike,
-    optimizer: str | Optimizer = "adamw",
+    optimizer: OptimizerLike = "adamw",
     lr: float = 1e-3,
     clip_norm: float | None = None,
     wrt: Patterns = None,
@@ -42,52 +44,64 @@ def train_step(
     """A model that takes a batch and `state/<key>`, and returns `loss` and `next/<key>`.
 
     The state defaults to that before the first step, and the input `learning_rate` to `lr`.
-    `part` picks one half of the step: "gradients" or "update".
+    `part` picks one half of the step: "gradients" or "update". The other arguments are `Trainer`'s.
     """
-    recipe = UpdateConfig.of(optimizer, clip_norm, schedule)
-    problem = build_training_graph(load(model), loss, of, wrt, update_batch_norm)
-    return to_proto(step_model(problem, recipe, lr, part))
+    config = UpdateConfig.of(optimizer, clip_norm, schedule)
+    forward = ForwardGraph(read_each(model, import_model), loss, of)
+    graph = build_training_graph(forward, wrt, update_batch_norm)
+    return to_proto(step_model(graph, config, lr, part))
 
 
+@collector_paused()
 def step_model(
-    problem: TrainingGraph, recipe: UpdateConfig, lr: float, part: str | None = None
+    graph: TrainingGraph, config: UpdateConfig, lr: float, part: str | None = None
 ) -> ir.Model:
     if part not in PARTS:
         raise InputError(f'`part` must be "gradients" or "update", not {part!r}')
     require_number("lr", lr)
-    for name, weight in problem.weights.items():
-        weight.data = problem.initial[name]
-    state = _initial_state(problem, recipe)
-    rate = _with_default("learning_rate", np.array(lr, np.float32))
-    if part == "gradients":
-        inputs = [*problem.inputs, *problem.weights.values()]
-        outputs = problem.reports | problem.measured
-    elif part == "update":
-        measured = {key: input(key, x.dtype, x.shape) for key, x in problem.measured.items()}  # type: ignore[arg-type]
-        scale = _with_default("gradient_scale", np.array(1, np.float32))
-        inputs = [*measured.values(), scale, rate, *state.values()]
-        outputs = update(recipe, state, measured, problem.momenta, rate, scale)
-    else:
-        inputs = [*problem.inputs, rate, *state.values()]
-        outputs = problem.reports | update(recipe, state, problem.measured, problem.momenta, rate)
-    record = {"version": FORMAT_VERSION, "part": part, **asdict(recipe)}
-    metadata = {METADATA_KEY: json.dumps(record, default=float)}
-    if part != "update":
-        metadata = {**problem.model.source.metadata_props, **problem.objective.metadata, **metadata}
-    opset, version = problem.model.opset, problem.model.source.ir_version
-    return build_ir(inputs, outputs, opset=opset, metadata=metadata, ir_version=version)
-
-
-def _initial_state(problem: TrainingGraph, recipe: UpdateConfig) -> dict[str, Tensor]:
+    rules = update_rules(config.optimizer, graph.trained)
+    weights = {name: _like(f"state/weight/{name}", x) for name, x in graph.changing.items()}
+    for name, stored in graph.changing.items():
+        weights[name].data = stored.data
     state = {"step": _with_default("state/step", np.array(0, np.int64))}
-    state |= {f"weight/{name}": weight for name, weight in problem.weights.items()}
-    for name, g in named("gradient", problem.measured).items():
-        for slot in recipe.optimizer.slots:
-            # One zero, which broadcasts. Whole tensors of them would triple the file's size.
-            shape = tuple(1 if size == 1 else Symbol() for size in g.shape)
-            zero = np.zeros([1] * g.rank, g.dtype)
-            state[f"{slot}/{name}"] = _with_default(f"state/{slot}/{name}", zero, shape)
-    return state
+    state |= {f"weight/{name}": weight for name, weight in weights.items()}
+    for name, rule in rules.items():
+        state |= {f"{s}/{name}": _zero_like(f"state/{s}/{name}", weights[name]) for s in rule.slots}
+    keys = {name: f"{'gradient' if name in rules else 'statistic'}/{name}" for name in weights}
+    rate = _with_default("learning_rate", np.array(lr, np.float32))
+    record = {
+        "version": FORMAT_VERSION,
+        "part": part,
+        "optimizer": as_record(config.optimizer),
+        "clip_norm": config.clip_norm,
+        "schedule": asdict(config.schedule),
+    }
+    metadata = {METADATA_KEY: json.dumps(record, default=float)}
+    if part == "update":
+        given = {name: _like(key, weights[name]) for name, key in keys.items()}
+        scale = _with_default("gradient_scale", np.array(1, np.float32))
+        outputs = update(config, rules, graph.momenta, state, given, rate, scale)
+        inputs = [*given.values(), scale, rate, *state.values()]
+        return graph.forward.build(inputs, outputs, metadata)
+    inputs = graph.batch_inputs(graph.forward.inputs())
+    reports, measured = graph.gradients_and_statistics(weights)
+    if part == "gradients":
+        inputs += weights.values()
+        outputs = {keys[name]: value for name, value in measured.items()}
+    else:
+        inputs += [rate, *state.values()]
+        outputs = update(config, rules, graph.momenta, state, measured, rate)
+    return graph.forward.build(inputs, {**reports, **outputs}, graph.forward.metadata | metadata)
+
+
+def _like(name: str, stored: Tensor) -> Tensor:
+    return Tensor(TensorInfo(stored.dtype, stored_shape(stored)), name=name)
+
+
+def _zero_like(name: str, weight: Tensor) -> Tensor:
+    """One zero, which broadcasts. Whole tensors of them would triple the file's size."""
+    shape = tuple(1 if size == 1 else Symbol() for size in weight.shape)
+    return _with_default(name, np.zeros([1] * weight.rank, weight.dtype), shape)
 
 
 def _with_default(name: str, value: Array, shape: Shape = ()) -> Tensor:

@@ -1,140 +1,152 @@
-"""The first half of a step: a model whose weights are inputs, its loss and its gradients."""
+"""The first half of a step: the loss and its gradients, with the weights as inputs."""
 
-from dataclasses import dataclass, field
-from functools import cached_property
-
-import numpy as np
-import onnx_ir as ir
+import math
+import warnings
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from operator import add
 
 from onnx_ops.autodiff.gradient import gradients
 from onnx_ops.autodiff.rewrite.apply import rewrite_for_gradient
 from onnx_ops.errors import InputError
-from onnx_ops.graph.builder import Tensor, all_outputs, op
-from onnx_ops.graph.helpers import as_float
-from onnx_ops.graph.nodes import Node, ancestors
-from onnx_ops.graph.reading.importer import Imported, import_model
-from onnx_ops.graph.shapes.tensor_info import TensorInfo
-from onnx_ops.training.losses.named import LossLike, Objective, attach_loss
+from onnx_ops.graph.activity import useful_tensors
+from onnx_ops.graph.nodes import Node, Tensor, ancestors, as_tensor
+from onnx_ops.graph.scopes import MAIN
+from onnx_ops.training import modes
+from onnx_ops.training.forward_graph import ForwardGraph
 from onnx_ops.training.weights.parameters import Patterns, select
-from onnx_ops.training.weights.uses import upstream
+
+Named = Mapping[str, Tensor]
 
 
-@dataclass
+@dataclass(frozen=True)
 class TrainingGraph:
-    """`weights` has an input for each tensor that changes, and `initial` its value in the file.
+    """`trained` and `statistics` are the stored tensors that change, by gradients and by batches.
 
-    The keys of `momenta` are the BatchNorm statistics among them.
+    `momenta` has the share of each statistic that a step keeps. Other stored tensors stay
+    constants, which run faster. Each method takes `weights`, the tensors that stand in for those
+    that change.
     """
 
-    model: Imported
-    objective: Objective
-    weights: dict[str, Tensor]
-    initial: dict[str, ir.TensorProtocol]
-    momenta: dict[str, float] = field(default_factory=dict)
-    statistics: dict[str, Tensor] = field(default_factory=dict)
+    forward: ForwardGraph
+    trained: dict[str, Tensor]
+    statistics: dict[str, Tensor]
+    momenta: dict[str, float]
 
     @property
-    def inputs(self) -> list[Tensor]:
-        """The inputs that a batch provides."""
-        return [*self.model.inputs, *self.objective.inputs]
+    def changing(self) -> dict[str, Tensor]:
+        return self.trained | self.statistics
 
-    @property
-    def reports(self) -> dict[str, Tensor]:
-        return {"loss": self.objective.value, **self.objective.reports}
+    def batch_inputs(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """`inputs`, less those whose default value is a weight that changes."""
+        changing = set(self.changing.values())
+        return [x for x in inputs if x not in changing]
 
-    @cached_property
-    def measured(self) -> dict[str, Tensor]:
-        """What the update needs from a batch."""
-        trained = {name: x for name, x in self.weights.items() if name not in self.momenta}
-        rewrite_for_gradient(
-            [*self.reports.values(), *self.statistics.values()], list(trained.values())
-        )
-        found = gradients(self.objective.value, list(trained.values()))
-        return {f"gradient/{name}": g for name, g in zip(trained, found, strict=True)} | {
-            f"statistic/{name}": value for name, value in self.statistics.items()
-        }
+    def gradients_and_statistics(self, weights: Named) -> tuple[Named, Named]:
+        """What a step reports, and by each weight's name its gradient or the batch's statistic."""
+        observed: dict[Tensor, list[tuple[Tensor, float]]] = defaultdict(list)
+        updated = {weights[name] for name in self.statistics}
+
+        def in_a_step(node: Node) -> list[Tensor] | None:
+            if not modes.is_batch_norm(node):
+                return modes.in_training(node)
+            is_updated = node.scope is MAIN and node.operands[3] in updated
+            if not is_updated and not node.attr("training_mode"):
+                return None
+            y, *moments = modes.normalised_by_batch(node)
+            for stored, moment in zip(node.operands[3:], moments, strict=True):
+                observed[stored] += [(moment, node.attr("momentum"))] * is_updated
+            return [y]
+
+        named = self.forward.reports | self.forward.objective.reports
+        copy = self.forward.transform(named.values(), self._replacements(weights), in_a_step)
+        reports = {name: copy(tensor) for name, tensor in named.items()}
+        statistics = {name: _blend(observed[weights[name]]) for name in self.statistics}
+        loss, wrt = reports["loss"], [weights[name] for name in self.trained]
+        new = rewrite_for_gradient([loss], wrt, [*reports.values(), *statistics.values()])
+        found = gradients(new[loss], [new[weight] for weight in wrt])
+        measured = dict(zip(self.trained, found, strict=True))
+        measured |= {name: new[statistic] for name, statistic in statistics.items()}
+        return {name: new[report] for name, report in reports.items()}, measured
+
+    def scores(self, weights: Named) -> Named:
+        """Sums over a batch: of the loss, its terms and its metrics, each with a `<name>/count`."""
+        objective = self.forward.objective
+        count, sums = as_tensor(objective.count), dict[str, Tensor]()
+        for name, mean in {"loss": objective.value, **objective.terms}.items():
+            sums[name], sums[f"{name}/count"] = mean * count.astype(mean.dtype), count
+        for name, metric in objective.metrics.items():
+            sums[name], sums[f"{name}/count"] = map(as_tensor, metric())
+        return self.in_evaluation(sums | objective.reports, weights)
+
+    def in_evaluation(self, outputs: Named, weights: Named) -> Named:
+        """`outputs`, which are tensors of the forward graph, without dropout."""
+        replacements = self._replacements(weights)
+        copy = self.forward.transform(outputs.values(), replacements, modes.in_evaluation)
+        return {name: copy(tensor) for name, tensor in outputs.items()}
+
+    def _replacements(self, weights: Named) -> dict[Tensor, Tensor]:
+        return {stored: weights[name] for name, stored in self.changing.items()}
 
 
 def build_training_graph(
-    source: ir.Model, loss: LossLike, of: str | None, wrt: Patterns, update_batch_norm: bool
+    forward: ForwardGraph, wrt: Patterns, update_batch_norm: bool
 ) -> TrainingGraph:
-    """The problem of training `wrt`. Other weights stay constants, which run faster."""
-    fixed = import_model(source)
-    value = attach_loss(fixed, loss, of).value
-    reached = upstream([value])
-    chosen = select(fixed, wrt, value, stored_only=True)
-    initial = {name: x.data for name, x in chosen.items() if x in reached and x.data is not None}
-    if not initial:
+    """The graph that trains `wrt` and the loss's own weights."""
+    loss = forward.objective.value
+    chosen = select(forward.tensors, forward.weights, wrt, [loss], stored_only=True)
+    useful = useful_tensors([loss])
+    trained = {name: x for name, x in (chosen | forward.own_weights).items() if x in useful}
+    if not trained:
         raise InputError("the loss does not depend on any of the chosen weights")
-    if narrow := [name for name, data in initial.items() if data.dtype.itemsize < 4]:
+    if narrow := [name for name, x in trained.items() if x.dtype.itemsize < 4]:
         raise InputError(
-            f"{narrow[0]!r} is {initial[narrow[0]].dtype.numpy()}, where small updates are lost",
+            f"{narrow[0]!r} is {trained[narrow[0]].dtype}, where small updates are lost",
             remedy="Convert the model first, with `onnx-ops to-float32`",
         )
-    problem = _with_inputs_for(initial, source, loss, of)
+    nodes = list(filter(modes.is_batch_norm, ancestors([loss])))
     if update_batch_norm:
-        _use_batch_statistics(problem)
-    return problem
-
-
-def pose_for_evaluation(
-    source: ir.Model, loss: LossLike, of: str | None, names: list[str]
-) -> TrainingGraph:
-    """The model as the file runs it, with inputs in place of the stored tensors `names`."""
-    fixed = import_model(source).tensors
-    initial = {name: data for name in names if (data := fixed[name].data) is not None}
-    return _with_inputs_for(initial, source, loss, of)
-
-
-def _with_inputs_for(
-    initial: dict[str, ir.TensorProtocol], source: ir.Model, loss: LossLike, of: str | None
-) -> TrainingGraph:
-    bound = _as_inputs(initial)
-    model = import_model(source, bound)
-    return TrainingGraph(model, attach_loss(model, loss, of), bound, initial)
-
-
-def _as_inputs(values: dict[str, ir.TensorProtocol]) -> dict[str, Tensor]:
-    return {
-        name: Tensor(
-            TensorInfo(x.dtype.numpy(), tuple(x.shape.numpy())), name=f"state/weight/{name}"
+        return TrainingGraph(forward, trained, *_statistics_of(nodes, forward, trained))
+    if any(node.attr("training_mode") for node in nodes):
+        warnings.warn(
+            "the file's BatchNorm is in training mode, so steps normalise by the batch, while the "
+            "statistics that `evaluate` uses stay as they are; `update_batch_norm` moves them",
+            stacklevel=4,
         )
-        for name, x in values.items()
-    }
+    return TrainingGraph(forward, trained, {}, {})
 
 
-def _use_batch_statistics(problem: TrainingGraph) -> None:
-    nodes = [n for n in ancestors([problem.objective.value]) if n.op_type == "BatchNormalization"]
+def _statistics_of(
+    nodes: Sequence[Node], forward: ForwardGraph, trained: Named
+) -> tuple[dict[str, Tensor], dict[str, float]]:
+    """The statistics to update, and their momenta. A layer that runs twice moves them twice."""
+    of_models = {x for model in forward.models.values() for x in model.tensors.values()}
+    nodes = [node for node in nodes if node.included_from is None or node.operands[3] in of_models]
     if not nodes:
         raise InputError(
             "the model has no BatchNormalization node to update",
             remedy="Its exporter may have folded them into convolutions",
         )
+    statistics, momenta, layers = {}, defaultdict[str, float](lambda: 1.0), dict[str, object]()
     for node in nodes:
-        for stored, value in zip(node.operands[3:], _batch_moments(node), strict=True):
-            name = str(stored.name)
-            if stored.data is None or name in problem.weights:
+        for index, stored in enumerate(node.operands[3:]):
+            name, layer = str(stored.name), (index, node.name, *node.operands[1:3])
+            is_shared = layers.setdefault(name, layer) != layer
+            if stored.data is None or name in trained or is_shared:
                 cause = "its statistics are computed, trained or shared, so they cannot be updated"
                 raise InputError(cause, node=str(node))
-            problem.initial[name] = stored.data
-            problem.weights |= _as_inputs({name: stored.data})
-            problem.momenta[name] = node.attr("momentum")
-            problem.statistics[name] = value
-        # onnxruntime writes the running statistics over the node's inputs. With a momentum of 1
-        # they stay as they are, and the update alone moves them.
-        node.attrs |= {"training_mode": 1, "momentum": 1.0}
-        all_outputs(node, 3)
-        for output in node.outputs[1:]:
-            output.name = output.name or None
+            statistics[name] = stored
+            momenta[name] *= node.attr("momentum")
+    return statistics, dict(momenta)
 
 
-def _batch_moments(node: Node) -> tuple[Tensor, Tensor]:
-    """Each channel's mean and unbiased variance."""
-    x = node.input
-    axes = [0, *range(2, x.rank)]
-    mean = x.mean(axes, keepdims=True)
-    count = as_float(op.Size(x) // x.size(1), x)
-    variance = op.ReduceSumSquare(x - mean, axes, keepdims=0) / op.Max(
-        count - 1, np.ones((), x.dtype)
-    )
-    return mean.squeeze(*axes), variance
+def _blend(observed: Sequence[tuple[Tensor, float]]) -> Tensor:
+    """The one statistic that moves a running one as far as these do in turn, with their momenta."""
+    momenta = [momentum for _, momentum in observed]
+    shares = [(1 - momentum) * math.prod(momenta[i + 1 :]) for i, momentum in enumerate(momenta)]
+    if len(observed) == 1 or not sum(shares):
+        return observed[0][0]
+    pairs = zip(observed, shares, strict=True)
+    return reduce(add, (value * (share / sum(shares)) for (value, _), share in pairs))

@@ -31,8 +31,8 @@ def _checked_manifest(model: ir.Model) -> Manifest | None:
         return None
     graph = model.graph
     demands: list[tuple[Iterable[str], list[Any]]] = [
-        ([manifest.of, *manifest.gradients.values()], [x.name for x in graph.outputs]),
-        (filter(None, [manifest.cotangent]), [x.name for x in graph.inputs]),
+        ([*manifest.cotangents, *manifest.gradients.values()], [x.name for x in graph.outputs]),
+        (filter(None, manifest.cotangents.values()), [x.name for x in graph.inputs]),
         (manifest.gradients, list(ir.convenience.create_value_mapping(graph))),
     ]
     for names, present in demands:

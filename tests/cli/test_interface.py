@@ -10,17 +10,18 @@ from onnx_ops.cli import app
 
 NAMES = {
     onnx_ops: "GradientError GraphError InputError Loss OnnxOpsError Optimizer ProviderError "
-    "Schedule Trainer append_decoder export_op gradient operator parameters save session "
+    "Schedule Trainer Transform append_decoder export_op gradient operator parameters save session "
     "to_float32 train_step validate vjp",
-    onnx_ops.graph: "ModelLike Node Size Tensor arange as_tensor atomic_write build call cond "
+    onnx_ops.graph: "ModelLike ModelTensors Node Size Tensor arange as_tensor atomic_write build call cond "
     "constant fails_if full guarded include input load loop op reshape_like save scan vector "
     "weight while_loop zeros_like",
     onnx_ops.autodiff: "backward gradients lowering vjp wanted",
 }
 TRAINING = "model loss optimizer lr clip_norm wrt of schedule update_batch_norm"
 PARAMETERS = {
-    "Loss": "name layout blank logits_lengths class_axis ignore_index label_smoothing",
-    "Optimizer": "name weight_decay momentum betas eps",
+    "Loss": "name layout blank logits_lengths class_axis ignore_index label_smoothing "
+    "class_weights soft_labels delta smooth",
+    "Optimizer": "name weight_decay momentum betas eps groups",
     "Schedule": "warmup_steps total_steps final_factor",
     "Trainer": f"{TRAINING} accumulate provider threads",
     "append_decoder": "model of beam_width blank layout logits_lengths class_axis",
@@ -38,9 +39,10 @@ PARAMETERS = {
 WRITE = "-o --output --provider"
 LOSS = (
     f"{WRITE} --plugin --of --wrt --loss --layout --blank --logits-lengths --class-axis "
-    "--ignore-index --label-smoothing"
+    "--ignore-index --label-smoothing --class-weights --soft-labels --delta --smooth"
 )
 UPDATE = "--optimizer --lr --weight-decay --momentum --clip-norm --warmup-steps --update-batch-norm"
+UPDATE += " --group"
 FLAGS = {
     "list": "--plugin",
     "export": f"{WRITE} --plugin --attr --dtype --without --rank --grad --impl",

@@ -80,7 +80,7 @@ def test_a_saved_file_differentiates(name, impl):
     operator = BUILT_IN[name]
     source, main = import_model(exported(name, impl)), operator.outputs[0].name
     wrt = {slot.name: source.tensors[slot.name] for slot in operator.values}
-    model = ir.to_proto(gradient_model(source.inputs, source.outputs, main, wrt))
+    model = ir.to_proto(gradient_model(source.inputs, source.outputs, [main], wrt))
     inputs = operator.sample(5)
     outputs = operator.reference(inputs)
     cotangent = np.random.default_rng(0).standard_normal(outputs[main].shape, np.float32)

@@ -6,7 +6,6 @@ import pytest
 
 from onnx_ops import autodiff
 from onnx_ops.autodiff.catalogue import NEWEST_OPSET, differentiable_operators
-from onnx_ops.autodiff.registry import RULES
 from onnx_ops.graph.schemas import find_schema
 from tests.rules import checks, operator_table
 from tests.rules.differences import runner
@@ -49,8 +48,7 @@ def test_every_standard_operator_from_floats_to_floats_is_covered():
     ],
 )
 @pytest.mark.filterwarnings("ignore:no gradient reaches")
-def test_the_checks_catch_a_wrong_rule(wrong, monkeypatch):
-    monkeypatch.setitem(RULES, ("", "Tanh"), RULES["", "Tanh"])  # restored afterwards
+def test_the_checks_catch_a_wrong_rule(wrong):
     autodiff.vjp("Tanh")(lambda node, g: [wrong(node, g)])
     entry = row("Tanh", values(3, 4))
     with pytest.raises(AssertionError, match="but the slopes are"):

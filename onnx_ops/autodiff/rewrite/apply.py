@@ -1,55 +1,83 @@
-"""Rewrite a forward pass, before it is differentiated, into one with a cheaper gradient.
+"""Turn a forward pass, before it is differentiated, into one with a cheaper gradient.
 
-Values stay the same up to rounding. The graph is changed in place and only for the given `wrt`,
-so it must be the caller's own, such as one that it has just imported.
+Values stay the same up to rounding. The new graph suits only the given `wrt`.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
-from onnx_ops.autodiff.rewrite.patterns import Match, Matcher
+from onnx_ops.autodiff.rewrite.patterns import Matcher
 from onnx_ops.autodiff.rewrite.rewrites import REWRITES
-from onnx_ops.graph import Node, Tensor, op
+from onnx_ops.graph.activity import active_tensors, useful_tensors
 from onnx_ops.graph.control import as_list
-from onnx_ops.graph.nodes import ancestors, name_prefix, next_serial, setting
+from onnx_ops.graph.nodes import Node, Tensor, ancestors, made_since, next_serial, with_nested
+from onnx_ops.graph.overrides import is_overridden
+from onnx_ops.graph.reading import fused
+from onnx_ops.graph.scopes import name_prefix, setting
+from onnx_ops.graph.substitute import Copier
 
 
-def rewrite_for_gradient(outputs: Iterable[Tensor], wrt: Sequence[Tensor]) -> None:
-    outputs = list(outputs)
-    nodes = ancestors(outputs)
-    matcher = Matcher(nodes, outputs, wrt)
+def rewrite_for_gradient(
+    of: Sequence[Tensor], wrt: Sequence[Tensor], others: Sequence[Tensor] = ()
+) -> dict[Tensor, Tensor]:
+    """The tensor to use in place of each of `of`, `wrt` and `others`, which are further outputs."""
+    given = [*of, *wrt, *others]
+    unfused = _lower_fused(given, of, wrt)
+    visible = list(map(unfused, given))
+    nodes = ancestors(visible)
+    matcher = Matcher(nodes, visible, list(map(unfused, wrt)))
+    copier = Copier({}, stands_in=True)
     for node in nodes:
-        if node.output not in matcher.varying or node.output.facts.dtype != np.float32:
-            continue
-        since = next_serial()
-        with setting(name_prefix, f"{node.label}/"):
-            replaced = next(_replacements(node, matcher), None)
-        if replaced is not None:
-            _replace(node, *replaced, since, matcher)
+        copy = copier.copy(node)[0].node
+        assert copy is not None
+        matcher.replace_reader(node, copy)
+        if copy.output in matcher.varying and copy.output.facts.dtype == np.float32:
+            since = next_serial()
+            with setting(name_prefix, f"{node.label}/"):
+                results = _rewritten(copy, matcher, since)
+            if results is not None:
+                results = copier.replace(node, results, since)
+                for new in made_since(results, since):
+                    new.opset = max(new.opset, node.opset)  # rules pick kernels by it
+                    matcher.note(new)
+                for old, result in zip(copy.outputs, results, strict=False):
+                    matcher.carry_over(old, result)
+    return dict(zip(given, map(copier, visible), strict=True))
 
 
-def _replacements(node: Node, matcher: Matcher) -> Iterator[tuple[Match, list[Tensor]]]:
+def _lower_fused(outputs: Sequence[Tensor], of: Sequence[Tensor], wrt: Sequence[Tensor]) -> Copier:
+    """Restate the fused nodes on the path, so that the backward pass reads their inner values."""
+    nodes, copier = ancestors(outputs), Copier({}, stands_in=True)
+    if candidates := [node for node in nodes if fused.is_fused(node) and not is_overridden(node)]:
+        path = active_tensors(nodes, wrt) & useful_tensors(of)
+        on_path = {
+            node
+            for node in candidates
+            if not path.isdisjoint(node.outputs) and not path.isdisjoint(node.sources)
+        }
+        for node in nodes:
+            copy, since = copier.copy(node)[0].node, next_serial()
+            if copy is not None and node in on_path:
+                with setting(name_prefix, f"{node.label}/"):
+                    results = fused.lower(copy, len(copy.outputs))
+                if results is not None:
+                    copier.replace(node, results, since)
+    return copier
+
+
+def _rewritten(node: Node, matcher: Matcher, since: int) -> list[Tensor] | None:
+    """New outputs for the group that ends in `node`. A user's rule is never bypassed or added."""
     for pattern, rewrite in REWRITES.get(node.op_type, []):
         found = matcher.match(pattern, node.output)
-        if found is None or any(x.facts.shape is None for old in found.nodes for x in old.operands):
+        if found is None or any(map(is_overridden, found.nodes)):
             continue
-        if (result := rewrite(node, found, matcher)) is not None:
-            yield found, as_list(result)
-
-
-def _replace(node: Node, found: Match, results: list[Tensor], since: int, matcher: Matcher) -> None:
-    """Let new nodes, in the old node's place in the order, make the old node's outputs."""
-    results = [op.Identity(x) if len(results) > 1 else x for x in results]
-    made = ancestors(results, lambda new: new.serial > since)
-    for old in found.nodes:
-        matcher.forget(old)
-    for count, new in enumerate(made, 1):
-        new.serial = node.serial - 1 + count / len(made)
-        new.opset = max(new.opset, node.opset)
-        matcher.note(new)
-    for tensor, result in zip(node.outputs, results, strict=False):
-        assert result.node is not None
-        tensor.node, result.node.outputs[0] = result.node, tensor
-    if len(results) == 1 and node.output.node is not None:
-        node.output.node.name = node.name
+        if any(x.facts.shape is None for old in found.nodes for x in old.operands):
+            continue
+        if (result := rewrite(node, found, matcher)) is None:
+            continue
+        if not any(map(is_overridden, with_nested(made_since(as_list(result), since)))):
+            for old in found.nodes:
+                matcher.forget(old)
+            return as_list(result)
+    return None

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from onnx_ops.autodiff.walk import active_tensors
 from onnx_ops.graph import Node, Tensor
+from onnx_ops.graph.activity import active_tensors
 
 # A pattern is a name that binds any tensor, a number, or (operator, *patterns of its inputs).
 Pattern = str | float | tuple[Any, ...]
@@ -32,6 +32,21 @@ class Matcher:
         self.readers: dict[Tensor, set[Node]] = defaultdict(set)
         for node in nodes:
             self.note(node)
+
+    def replace_reader(self, node: Node, copy: Node) -> None:
+        """Let `copy` stand for `node`, as a reader and as the maker of its outputs."""
+        for source in copy.sources:
+            self.readers[source].discard(node)
+        self.note(copy)
+        for old, new in zip(node.outputs, copy.outputs, strict=False):
+            self.carry_over(old, new)
+
+    def carry_over(self, old: Tensor, new: Tensor) -> None:
+        """Let `new` stand for `old`, whose readers are still to be copied."""
+        self.readers[new] |= self.readers[old]
+        for tensors in (self.visible, self.varying):
+            if old in tensors:
+                tensors.add(new)
 
     def note(self, node: Node) -> None:
         for source in node.sources:

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from onnx_ops.graph import Node, Size, Tensor, arange, op, reshape_like, vector, zeros_like
-from onnx_ops.graph.builder import Operand, attach, output_facts, standard_node
 from onnx_ops.graph.helpers import count_of
+from onnx_ops.graph.nodes import Operand, standard_outputs
 
 
 def positions_like(x: Tensor) -> Tensor:
@@ -73,8 +73,7 @@ def with_size(x: Tensor, axis: int, size: Size) -> list[Size]:
 
 def at_opset(opset: int, op_type: str, *operands: Operand | None, **attrs: Any) -> Tensor:
     """A node of a later opset than `op` would choose, for attributes or types that came with it."""
-    node = standard_node(op_type, operands, attrs, opset)
-    return attach(node, output_facts(node, 1))[0]
+    return standard_outputs(op_type, operands, attrs, opset=opset)[0]
 
 
 def same_operator(node: Node, *operands: Operand | None, **attrs: Any) -> Tensor:

@@ -1,26 +1,29 @@
 """Make a forward Scan or Loop record the states that each of its steps starts from."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from onnx_ops.graph import Node, Size, Tensor, as_tensor, loop, op
 from onnx_ops.graph.control import stacked_facts
 from onnx_ops.graph.helpers import assume_shape
-from onnx_ops.graph.nodes import Body
-from onnx_ops.graph.replay import replay
+from onnx_ops.graph.nodes import Body, extend
 from onnx_ops.graph.shapes.symbols import Symbol
 from onnx_ops.graph.shapes.tensor_info import element_type
+from onnx_ops.graph.substitute import inline
 
 
 def _also_stack(node: Node, values: Sequence[Tensor]) -> list[Tensor]:
+    if node.extends is not None:  # it is the loop that stacks them, differentiated in its turn
+        return node.outputs[len(node.outputs) - len(values) :]
     body = node.attrs["body"]
-    node.attrs["body"] = Body(body.scope, body.inputs, [*body.outputs, *values])
+    attrs: dict[str, Any] = node.attrs | {
+        "body": Body(body.scope, body.inputs, [*body.outputs, *values])
+    }
     for name in ("scan_output_axes", "scan_output_directions"):
-        if name in node.attrs:
-            node.attrs[name] = [*node.attrs[name], *[0] * len(values)]
+        if name in attrs:
+            attrs[name] = [*attrs[name], *[0] * len(values)]
     steps = Symbol()
-    added = [Tensor(stacked_facts(value.facts, steps), node=node) for value in values]
-    node.outputs = [*node.outputs, *added]
-    return added
+    return extend(node, [stacked_facts(value.facts, steps) for value in values], attrs=attrs)
 
 
 def save_scan_states(node: Node, count: int) -> list[Tensor]:
@@ -47,7 +50,7 @@ def save_loop_states(node: Node) -> tuple[Size, Callable[[Tensor], list[Tensor]]
     trips = indices.size(0)
 
     def advance(index: Tensor, *current: Tensor) -> list[Tensor]:
-        return replay(body, [index, as_tensor(True), *current])[1 : 1 + len(states)]
+        return inline(body, [index, as_tensor(True), *current])[1 : 1 + len(states)]
 
     def record(index: Tensor, *carried: Tensor) -> list[Tensor]:
         current, lists = carried[: len(states)], carried[len(states) :]

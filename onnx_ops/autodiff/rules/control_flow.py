@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from onnx_ops.autodiff.cotangents import add, or_zeros, zeros
 from onnx_ops.autodiff.registry import Cotangents, Gradients, vjp
 from onnx_ops.autodiff.rules._saved_states import save_loop_states, save_scan_states
-from onnx_ops.autodiff.walk import active_tensors, pullback, wanted
+from onnx_ops.autodiff.walk import pullback, wanted
 from onnx_ops.errors import GradientError
 from onnx_ops.graph import Node, Tensor, as_tensor, cond, loop, op, scan
+from onnx_ops.graph.activity import active_tensors
 from onnx_ops.graph.nodes import Body
-from onnx_ops.graph.replay import replay
+from onnx_ops.graph.substitute import inline
 
 
 def _wanted_captures(node: Node) -> list[Tensor]:
@@ -33,7 +34,7 @@ def _body_gradients(
 
     def again(*values: Tensor) -> list[Tensor]:
         swaps = dict(zip(captures, values[len(inputs) :], strict=True))
-        return replay(body, values[: len(inputs)], swaps)
+        return inline(body, values[: len(inputs)], swaps)
 
     wrt = [index in picked for index in range(len(inputs))] + [True] * len(captures)
     found = pullback(again, [*inputs, *captures], cotangents, wrt)

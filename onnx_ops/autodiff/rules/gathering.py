@@ -12,7 +12,7 @@ from onnx_ops.autodiff.rules._routing import (
     ungather,
 )
 from onnx_ops.graph import Node, Tensor, arange, op, zeros_like
-from onnx_ops.graph.builder import all_outputs
+from onnx_ops.graph.nodes import all_outputs
 
 
 @vjp("Gather")

@@ -6,9 +6,10 @@ from onnx_ops.autodiff.cotangents import or_zeros
 from onnx_ops.autodiff.registry import Gradients, vjp
 from onnx_ops.errors import GradientError
 from onnx_ops.graph import Node, Tensor, op, reshape_like, vector
+from onnx_ops.graph.schemas import VIEWS
 
 
-@vjp("Reshape", "Flatten", "Squeeze", "Unsqueeze")
+@vjp(*VIEWS - {"Identity"})
 def reshape(node: Node, g: Tensor) -> Tensor:
     return reshape_like(g, node.input)
 

@@ -9,7 +9,7 @@ from onnx_ops.autodiff.registry import Cotangents, Gradients, vjp
 from onnx_ops.autodiff.rules.conv.rules import channel_sums
 from onnx_ops.autodiff.walk import pullback
 from onnx_ops.graph import Node, Tensor, op, reshape_like
-from onnx_ops.graph.builder import all_outputs
+from onnx_ops.graph.nodes import all_outputs
 
 
 def standardised(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor, Tensor]:

@@ -5,8 +5,8 @@ from onnx_ops.autodiff.rules._routing import same_operator
 from onnx_ops.autodiff.rules._windows import Window, convolve, crop, pad, spread
 from onnx_ops.errors import GradientError
 from onnx_ops.graph import Node, Tensor, full, op, reshape_like
-from onnx_ops.graph.builder import all_outputs
 from onnx_ops.graph.helpers import as_float, count_of
+from onnx_ops.graph.nodes import all_outputs
 
 
 @vjp("MaxPool")

@@ -7,7 +7,6 @@ from onnx_ops.autodiff.rules._routing import add_along, flat, pad_axes, same_ope
 from onnx_ops.autodiff.walk import wanted
 from onnx_ops.errors import GradientError
 from onnx_ops.graph import Node, Tensor, arange, constant, full, op, reshape_like, zeros_like
-from onnx_ops.graph.builder import all_outputs
 
 
 @vjp("Dropout")
@@ -19,7 +18,7 @@ def dropout(node: Node, g: Tensor) -> Gradients:
     active = indicator(training, g)
     scale = 1 / (1 - ratio.astype(g.dtype) * active)
     ratio_grad = ((g * node.output).sum() * scale * active).astype(ratio.dtype)
-    return g * (indicator(all_outputs(node, 2)[1], g) * scale), reshape_like(ratio_grad, ratio)
+    return g * (indicator(node.outputs[1], g) * scale), reshape_like(ratio_grad, ratio)
 
 
 @vjp("DequantizeLinear")

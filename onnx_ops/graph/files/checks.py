@@ -26,6 +26,7 @@ _RUNTIME_ONLY = frozenset(
         "SimplifiedLayerNormalization ThresholdedRelu"
     ).split()
 )
+_GRAPH_KINDS = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
 _POSITIVE = frozenset(
     "blocksize dilations group hidden_size kernel_shape num_groups num_scan_inputs strides".split()
 )
@@ -41,11 +42,9 @@ def label(node: ir.Node) -> str:
 
 
 def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
-    for attr in node.attributes.values():
-        if attr.ref_attr_name is None and attr.type == ir.AttributeType.GRAPH:
-            yield attr.value
-        elif attr.ref_attr_name is None and attr.type == ir.AttributeType.GRAPHS:
-            yield from attr.value
+    for attr in node.attributes.data.values():
+        if attr.type in _GRAPH_KINDS and attr.ref_attr_name is None:
+            yield from [attr.value] if attr.type == ir.AttributeType.GRAPH else attr.value
 
 
 def reads(node: ir.Node) -> list[ir.Value]:

@@ -18,6 +18,7 @@ from onnx_ops.graph.files.stored_data import (
     check_tensors,
     check_texts,
     external_files,
+    number_namesakes,
     stored_tensors,
 )
 
@@ -27,7 +28,7 @@ ModelLike = FilePath | onnx.ModelProto | ir.Model
 # Protobuf stops at 2 GiB; this leaves room for the nodes.
 MAX_EMBEDDED_BYTES = 2**31 - 2**27
 # onnxruntime reads shapes and axes as it loads a model, and cannot if they are external.
-_MIN_EXTERNAL_BYTES = 1024
+MIN_EXTERNAL_BYTES = 1024
 
 
 def describe(model: ModelLike) -> str:
@@ -45,45 +46,69 @@ def naming(source: str) -> Iterator[None]:
         raise InputError(error.cause, node=where, remedy=error.remedy) from error.__cause__
 
 
-def load(model: ModelLike) -> ir.Model:
-    """A private, checked, topologically sorted copy. External data is read only when used."""
+@contextmanager
+def reading(model: ModelLike) -> Iterator[None]:
+    """Refuse what is no model at all, and let each error name the file."""
     if not isinstance(model, str | os.PathLike | onnx.ModelProto | ir.Model):
         kind = type(model).__name__
         raise InputError(f"a model is a path, a ModelProto or an onnx_ir.Model, not {kind}")
     with naming(describe(model)):
+        yield
+
+
+def load(model: ModelLike) -> ir.Model:
+    """A private, checked, topologically sorted copy. External data is read only when used."""
+    with reading(model):
         if isinstance(model, ir.Model):
             loaded = _clone(model)
         elif isinstance(model, onnx.ModelProto):
             copy = onnx.ModelProto()
             copy.CopyFrom(model)
-            loaded = _deserialize(copy, Path.cwd())
+            loaded = deserialize(copy, Path.cwd())
         else:
-            loaded = _deserialize(_parse(Path(model)), Path(model).absolute().parent)
-        check_and_sort(loaded)
-        check_tensors(loaded)
-    return loaded
+            loaded = deserialize(_parse(Path(model)), Path(model).absolute().parent)
+        return checked(loaded)
+
+
+def checked(model: ir.Model) -> ir.Model:
+    """`model` itself, once it is checked and sorted."""
+    number_namesakes(model)
+    check_and_sort(model)
+    check_tensors(model)
+    return model
 
 
 def _clone(model: ir.Model) -> ir.Model:
     try:
         return model.clone()
     except (RuntimeError, ValueError):  # its nodes are out of order, or it is not valid
-        return _deserialize(to_proto(model), Path.cwd())
+        return deserialize(to_proto(model), Path.cwd())
 
 
 def _parse(path: Path) -> onnx.ModelProto:
+    check_file(path)
+    with decoding():
+        return onnx.load_model_from_string(path.read_bytes())
+
+
+def check_file(path: Path) -> None:
     check_readable(path)
     if path.stat().st_size >= 2**31:
         raise InputError("it is not an ONNX model: those keep data over 2 GB in separate files")
+
+
+@contextmanager
+def decoding() -> Iterator[None]:
+    """Explain protobuf's refusal of a model's bytes."""
     try:
-        return onnx.load_model_from_string(path.read_bytes())
+        yield
     except DecodeError as error:
         if "depth" in str(error).lower():
             raise InputError(f"its subgraphs nest over {MAX_NESTING} levels deep") from error
         raise InputError("it is not an ONNX model, or it is cut off or damaged") from error
 
 
-def _deserialize(proto: onnx.ModelProto, folder: Path) -> ir.Model:
+def deserialize(proto: onnx.ModelProto, folder: Path) -> ir.Model:
     if not proto.HasField("graph"):
         raise InputError("it has no graph: it is not an ONNX model, or it is cut off")
     check_texts(proto)
@@ -144,6 +169,7 @@ def atomic_write(path: FilePath) -> Iterator[Path]:
             yield Path(folder, target.name)
             files = sorted(Path(folder).iterdir(), key=lambda file: file.name == target.name)
             for file in files:  # a full disk may show only now, so nothing is replaced yet
+                _check_writable(target.parent / file.name)
                 with file.open("rb+") as written:
                     os.fsync(written.fileno())
                 if target.is_file():
@@ -166,7 +192,7 @@ def save(model: onnx.ModelProto | ir.Model, path: FilePath, *, external_data: bo
                 scratch,
                 format="protobuf",
                 external_data=f"{scratch.name}.data",
-                size_threshold_bytes=_MIN_EXTERNAL_BYTES,
+                size_threshold_bytes=MIN_EXTERNAL_BYTES,
                 convert_attributes=True,
             )
         else:

@@ -7,6 +7,7 @@ import onnx
 import onnx_ir as ir
 
 from onnx_ops.graph.files.models import ModelLike, load, to_proto
+from onnx_ops.graph.files.stored_data import replace_tensors
 
 _HALF = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "softmax_precision")
@@ -19,7 +20,7 @@ def to_float32(model: ModelLike) -> onnx.ModelProto:
 
 def to_float32_ir(model: ModelLike) -> ir.Model:
     """As `to_float32`, but each weight is converted only when the result is saved."""
-    widened = load(model)
+    replace_tensors(widened := load(model), _widened)
     for graph in _graphs(widened):
         values = [*graph.inputs, *(value for node in graph for value in node.outputs)]
         if isinstance(graph, ir.Graph):
@@ -27,15 +28,9 @@ def to_float32_ir(model: ModelLike) -> ir.Model:
         for value in values:
             if value.dtype in _HALF:
                 value.type = _widened_type(value.type)
-            if value.const_value is not None:
-                value.const_value = _widened(value.const_value)
         for node in graph:
             for name, attr in list(node.attributes.items()):
-                if attr.is_ref():
-                    continue
-                if attr.type == ir.AttributeType.TENSOR:
-                    node.attributes[name] = ir.AttrTensor(name, _widened(attr.value))
-                elif not node.domain and name in _TYPE_ATTRIBUTES and attr.value in _HALF:
+                if not node.domain and name in _TYPE_ATTRIBUTES and attr.value in _HALF:
                     node.attributes[name] = ir.AttrInt64(name, ir.DataType.FLOAT)
     return widened
 

@@ -1,7 +1,8 @@
 """Check that a model's tensors and texts can be read, without reading external data."""
 
 import os
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,9 @@ import onnx_ir as ir
 
 from onnx_ops.errors import InputError
 from onnx_ops.graph.files.checks import every_node, subgraphs
+from onnx_ops.graph.weights.origin import Place
 
+_PLACE = "onnx_ops.place"
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -29,16 +32,56 @@ def check_readable(path: Path) -> None:
         raise InputError("it is only a Git LFS pointer", remedy="Fetch it with `git lfs pull`")
 
 
-def stored_tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
-    """Initializers and tensor attributes, at any depth."""
+def _holders(model: ir.Model) -> Iterator[ir.Value | tuple[ir.Node, ir.Attr]]:
     graphs = [model.graph]
     for node in every_node(model):
         graphs += subgraphs(node)
-        for attr in node.attributes.values():
+        for attr in list(node.attributes.data.values()):
             if attr.ref_attr_name is None and attr.type == ir.AttributeType.TENSOR:
-                yield attr.value
+                yield node, attr
     for graph in graphs:
-        yield from (x.const_value for x in graph.initializers.values() if x.const_value is not None)
+        yield from graph.initializers.values()
+
+
+def stored_tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
+    """Initializers and tensor attributes, at any depth."""
+    for holder in _holders(model):
+        tensor = holder.const_value if isinstance(holder, ir.Value) else holder[1].value
+        if tensor is not None:
+            yield tensor
+
+
+def replace_tensors(model: ir.Model, new: Callable[[ir.TensorProtocol], ir.TensorProtocol]) -> None:
+    """Put `new(tensor)` in the place of each of `stored_tensors`."""
+    for holder in _holders(model):
+        if not isinstance(holder, ir.Value):
+            node, attr = holder
+            node.attributes[attr.name] = ir.AttrTensor(attr.name, new(attr.value))
+        elif holder.const_value is not None:
+            holder.const_value = new(holder.const_value)
+
+
+def number_namesakes(model: ir.Model) -> None:
+    """Note each stored value's place while the nodes are still in the file's order."""
+    seen = Counter[str]()
+    pending: list[ir.Graph | ir.Node] = [model.graph]
+    while pending:
+        item, values = pending.pop(), list[ir.Value]()
+        if isinstance(item, ir.Graph):
+            values += item.initializers.values()
+            pending += reversed(item)
+        else:
+            values += item.outputs[:1] if item.op_type == "Constant" else []
+            pending += reversed(list(subgraphs(item)))
+        for value in values:
+            value.meta[_PLACE] = Place(name := str(value.name), seen[name])
+            seen[name] += 1
+
+
+def place_of(value: ir.Value) -> Place:
+    """Where the file holds an initializer, or the output of a Constant node."""
+    place: Place = value.meta[_PLACE]
+    return place
 
 
 def external_files(model: ir.Model) -> set[Path]:

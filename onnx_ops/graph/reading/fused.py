@@ -1,4 +1,8 @@
-"""onnxruntime's own fused operators, restated in standard ones as a model is read."""
+"""onnxruntime's own fused operators, restated in standard ones.
+
+A fused node stays in the graph. Its restatement gives its outputs' shapes, and takes its place
+only on a gradient's path.
+"""
 
 import math
 from collections.abc import Callable
@@ -7,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from onnx_ops.errors import GraphError
-from onnx_ops.graph.builder import StandardOperator, Tensor, all_outputs, op
+from onnx_ops.graph.builder import StandardOperator, op
 from onnx_ops.graph.helpers import arange, full, zeros_like
-from onnx_ops.graph.nodes import Node
+from onnx_ops.graph.nodes import Node, Tensor, all_outputs
 from onnx_ops.graph.reading import fused_attention
 
 _MICROSOFT = "com.microsoft"
@@ -18,15 +22,36 @@ _SKIP_EPSILON = 1e-12
 _ACTIVATION_PARAMETERS = {"LeakyRelu": ["alpha"], "HardSigmoid": ["alpha", "beta"]}
 
 
-def lower(node: Node, outputs: int) -> list[Tensor] | None:
-    """At least `outputs` tensors that replace the node's, or `None` if it has to stay as it is."""
-    if (restate := FUSED_OPERATORS.get((node.domain, node.op_type))) is None:
-        return None
+def is_fused(node: Node) -> bool:
+    return node.function is None and (node.domain, node.op_type) in FUSED_OPERATORS
+
+
+def restate(node: Node, outputs: int) -> list[Tensor]:
+    """At least `outputs` tensors that equal a fused node's. Refuses a form that we lack."""
     try:
-        results = restate(node)
-    except (GraphError, KeyError, ValueError):  # a form that we lack, or a malformed node
+        results = FUSED_OPERATORS[node.domain, node.op_type](node)
+    except (KeyError, ValueError) as error:
+        if isinstance(error, GraphError):
+            raise
+        raise GraphError("it lacks an input or an attribute that it needs") from error
+    if len(results) < outputs:
+        raise GraphError(f"its output {len(results)} is not supported")
+    return results
+
+
+def lower(node: Node, outputs: int) -> list[Tensor] | None:
+    """As `restate`, but `None` for a node that has to stay as it is."""
+    try:
+        return restate(node, outputs) if is_fused(node) else None
+    except GraphError:
         return None
-    return results if len(results) >= outputs else None
+
+
+def unfused(tensor: Tensor) -> Tensor:
+    """`tensor`, or if a fused node makes it, the same value from standard nodes."""
+    if (node := tensor.node) is None or (restated := lower(node, len(node.outputs))) is None:
+        return tensor
+    return restated[node.outputs.index(tensor)]
 
 
 def _plus(x: Tensor, addend: Tensor | None) -> Tensor:

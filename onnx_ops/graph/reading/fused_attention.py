@@ -3,9 +3,9 @@
 import numpy as np
 
 from onnx_ops.errors import GraphError
-from onnx_ops.graph.builder import Tensor, as_tensor, op, vector
+from onnx_ops.graph.builder import op, vector
 from onnx_ops.graph.helpers import arange, zeros_like
-from onnx_ops.graph.nodes import Node
+from onnx_ops.graph.nodes import Node, Tensor, as_tensor
 
 
 def self_attention(node: Node) -> list[Tensor]:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -12,68 +12,36 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnx_ops.errors import GraphError, InputError, suggest
+from onnx_ops.errors import InputError, suggest
 from onnx_ops.graph import control, replay
-from onnx_ops.graph.builder import Tensor, attach, op
+from onnx_ops.graph.builder import op
 from onnx_ops.graph.files.models import ModelLike, load
-from onnx_ops.graph.nodes import Node, current_scope, next_serial
-from onnx_ops.graph.reading import fused
+from onnx_ops.graph.nodes import Node, Tensor, attach, next_serial
+from onnx_ops.graph.overrides import OVERRIDDEN
+from onnx_ops.graph.reading.imported import Imported
 from onnx_ops.graph.reading.upgrade import OLDEST_OPSET, upgrade
 from onnx_ops.graph.schemas import BASE_OPSET, python_value
+from onnx_ops.graph.scopes import MAIN, current_scope, name_prefix, setting
 from onnx_ops.graph.shapes.tensor_info import TensorInfo, facts_of_data, facts_of_type
+from onnx_ops.graph.weights.decide import with_origins
 
-# Calls of these functions and of our own stay one node, for their rule's sake. Others are inlined.
-KEPT_FUNCTIONS: set[tuple[str, str]] = set()
-# What the outputs of a foreign node are, where the file does not say.
-FOREIGN_OUTPUTS: dict[
-    tuple[str, str], Callable[[Node, Sequence[TensorInfo]], Sequence[TensorInfo]]
-] = {}
-
-
-@dataclass
-class Imported:
-    """A model as tensors.
-
-    `tensors` has every named value of the main graph, and the stored ones of its subgraphs.
-    `stored` gives the value in `source` behind each initializer and Constant node.
-    """
-
-    source: ir.Model
-    inputs: list[Tensor] = field(default_factory=list)
-    outputs: dict[str, Tensor] = field(default_factory=dict)
-    tensors: dict[str, Tensor] = field(default_factory=dict)
-    stored: dict[str, ir.Value] = field(default_factory=dict)
-
-    @property
-    def opset(self) -> int:
-        return max(BASE_OPSET, _opsets(self.source.opset_imports).get("", 0))
+# Calls of our own functions stay one node, for their rule's sake, as do those with a user's rule.
+OWN_DOMAIN = "onnx_ops"
 
 
 def import_model(
-    model: ModelLike, bind: Mapping[str, Tensor] | None = None, prefix: str = ""
+    model: ModelLike, prefix: str = "", inputs: Mapping[str, TensorInfo] | None = None
 ) -> Imported:
-    """Read a model. `bind` replaces inputs or stored tensors; `prefix` starts every name."""
-    source = load(model)
-    return _Importer(Imported(source), bind or {}, prefix).read_main()
+    """Read a model. `prefix` starts every name, and `inputs` replaces declared types by name."""
+    return import_loaded(load(model), prefix, inputs)
 
 
-def include(
-    model: ModelLike, inputs: Mapping[str, Tensor], *, prefix: str = ""
-) -> dict[str, Tensor]:
-    """Use an existing model as a part: feed it `inputs` by name, and get its outputs by name."""
-    graph = (source := load(model)).graph
-    declared = {str(value.name): _declared(value) for value in graph.inputs}
-    for name, tensor in inputs.items():
-        if name not in declared:
-            raise GraphError(f"the model has no input {name!r}", remedy=suggest(name, declared))
-        wanted = declared[name]
-        if wanted.dtype != tensor.dtype or control.conflict(wanted.shape, tensor.facts.shape):
-            raise GraphError(f"the model takes {Tensor(wanted, name=name)}, not {tensor}")
-    if missing := [
-        name for name in declared if name not in inputs and name not in graph.initializers
-    ]:
-        raise GraphError(f"the model also needs the input {missing[0]!r}")
-    return _Importer(Imported(source), inputs, prefix).read_main().outputs
+def import_loaded(
+    source: ir.Model, prefix: str = "", inputs: Mapping[str, TensorInfo] | None = None
+) -> Imported:
+    """As `import_model`, for a model that `load` returned."""
+    with setting(current_scope, MAIN), setting(name_prefix, ""):
+        return with_origins(_Importer(Imported(source, prefix), inputs or {}).read_main())
 
 
 def import_function(
@@ -82,16 +50,14 @@ def import_function(
     """Make the nodes of a function's body, such as one from an operator's schema."""
     body = ir.serde.deserialize_function(function)
     empty = ir.Model(ir.Graph([], [], nodes=[]), ir_version=10)
-    return _Importer(Imported(empty), {}, "").inline(
-        body, attrs, _opsets(body.opset_imports), *inputs
-    )
+    return _Importer(Imported(empty), {}).inline(body, attrs, _opsets(body.opset_imports), *inputs)
 
 
 def _opsets(imports: Mapping[str, int]) -> dict[str, int]:
     return {"" if domain == "ai.onnx" else domain: version for domain, version in imports.items()}
 
 
-def _declared(value: ir.Value) -> TensorInfo:
+def declared_facts(value: ir.Value) -> TensorInfo:
     return facts_of_type(ir.serde.serialize_value(value).type)
 
 
@@ -105,8 +71,8 @@ class _Frame:
 
 
 class _Importer:
-    def __init__(self, result: Imported, bind: Mapping[str, Tensor], prefix: str) -> None:
-        self.result, self.bind, self.prefix = result, bind, prefix
+    def __init__(self, result: Imported, input_facts: Mapping[str, TensorInfo]) -> None:
+        self.result, self.input_facts, self.prefix = result, input_facts, result.prefix
         self.stored: dict[ir.Value, Tensor] = {}
         graph = result.source.graph
         self.main_values = {*graph.inputs, *graph.initializers.values()}
@@ -124,16 +90,16 @@ class _Importer:
         frame = _Frame(ChainMap(), opsets)
         for value in source.graph.inputs:
             name = str(value.name)
-            if value.const_value is not None:
+            if value.const_value is not None and name not in self.input_facts:
                 frame.values[value] = tensor = self._store(value, value.const_value, frame)
                 # From IR 4 on, an initializer that is also an input is a default value.
-                if source.ir_version >= 4 and tensor.is_float and name not in self.bind:
+                if source.ir_version >= 4 and tensor.is_float:
                     tensor.facts = replace(tensor.facts, known=None)
                     result.inputs.append(tensor)
-            elif name in self.bind:
-                frame.values[value] = result.tensors[name] = self.bind[name]
             else:
-                tensor = Tensor(_declared(value), name=self.prefix + name)
+                tensor = Tensor(
+                    self.input_facts.get(name) or declared_facts(value), name=self.prefix + name
+                )
                 frame.values[value] = result.tensors[name] = tensor
                 result.inputs.append(tensor)
         outputs = self._read_graph(source.graph, frame)
@@ -153,9 +119,7 @@ class _Importer:
             ):
                 copies += 1
                 name = f"{value.name}#{copies}"
-            tensor = self.bind.get(name)
-            if tensor is None:
-                tensor = Tensor(facts_of_data(data), name=self.prefix + name, data=data)
+            tensor = Tensor(facts_of_data(data), name=self.prefix + name, data=data)
             self.stored[value] = self.result.tensors[name] = tensor
             self.result.stored[name] = value
         return self.stored[value]
@@ -236,7 +200,9 @@ class _Importer:
                     tensor = op.Identity(tensor)
                 tensor.name = self.prefix + value.name
             if tensor.facts.shape is None and tensor.facts.container is None:
-                tensor.facts = replace(tensor.facts, shape=replay.rank_only(_declared(value)).shape)
+                tensor.facts = replace(
+                    tensor.facts, shape=replay.rank_only(declared_facts(value)).shape
+                )
             frame.values[value] = tensor
             if value in self.main_values:
                 self.result.tensors[value.name] = tensor
@@ -258,32 +224,23 @@ class _Importer:
         }
         if (function := self.result.source.functions.get(source.op_identifier())) is not None:
             body = partial(self.inline, function, attrs, frame.opsets)
-            if key in KEPT_FUNCTIONS or domain == "onnx_ops":
+            if key in OVERRIDDEN or domain == OWN_DOMAIN:
                 return control.call(body, inputs, name=source.op_type, domain=domain, attrs=values)
             return body(*inputs)
         opset = frame.opsets.get(domain, 1 if domain else BASE_OPSET)
         if any(attr.type == ir.AttributeType.GRAPH for attr in attrs.values()):
             if source.op_type == "Scan" and opset < 9:
                 return replay.batched_scan(inputs, values)
-            outputs = replay.control_flow(source.op_type, inputs, values)
-            for tensor in outputs:
-                if tensor.node is not None and tensor.node.bodies:
-                    tensor.node.opset = max(tensor.node.opset, opset)
-            return outputs
+            return replay.control_flow(source.op_type, inputs, values, opset)
         name = self.prefix + source.name if source.name else None
         node = Node(source.op_type, inputs, values, domain, opset, name)
-        if (lowered := fused.lower(node, len(wanted))) is not None:
-            return lowered
         if not domain and (replacement := upgrade(node, len(wanted))) is not None:
             return replacement
-        node.serial = next_serial()  # the upgrade may have made nodes that this one reads
         replay.settle_input_rank(node)
-        declared = [_declared(value) for value in wanted]
-        if key in FOREIGN_OUTPUTS:
-            return attach(node, FOREIGN_OUTPUTS[key](node, declared))
+        declared = [declared_facts(value) for value in wanted]
         if node.schema is not None:
             declared += [TensorInfo()] * (node.schema.min_output - len(declared))
-        return attach(node, replay.lenient_facts(node, declared))
+        return attach(node, replay.existing_node_facts(node, declared))
 
 
 def _constant_data(node: ir.Node, attrs: Mapping[str, ir.Attr]) -> ir.TensorProtocol:

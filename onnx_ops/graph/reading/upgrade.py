@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from onnx_ops.errors import GraphError
-from onnx_ops.graph.builder import Tensor, constant, op
+from onnx_ops.graph.builder import op
 from onnx_ops.graph.helpers import reshape_like
-from onnx_ops.graph.nodes import Node
+from onnx_ops.graph.nodes import Node, Tensor, constant
 from onnx_ops.graph.schemas import BASE_OPSET
 
 OLDEST_OPSET = 7

@@ -9,9 +9,9 @@ import onnx_ir as ir
 from onnx.defs import OpSchema
 
 from onnx_ops.errors import GraphError
-from onnx_ops.graph.schemas import onnx_attribute
 from onnx_ops.graph.shapes import symbols
 from onnx_ops.graph.shapes.known_values import items_of, known_value
+from onnx_ops.graph.shapes.onnx_inference import onnx_inference
 from onnx_ops.graph.shapes.symbols import Dim, Shape, Symbol
 from onnx_ops.graph.shapes.tensor_info import TensorInfo, facts_of_type
 
@@ -35,7 +35,7 @@ def infer(
     """What is known of the `n` outputs. Raises `GraphError` if the node is invalid."""
     if any(x is not None and x.dtype is None and x.container is None for x in inputs):
         return [TensorInfo(_fixed_type(schema))] * n
-    outputs = _onnx_inference(schema, opset, attrs, inputs, n)
+    outputs = onnx_inference(schema, opset, attrs, inputs, n)
     if outputs[0].container is not None and not schema.domain:
         return [_with_element_rank(outputs[0], schema.name, inputs)]
     if schema.domain or not inputs or inputs[0] is None or inputs[0].container is not None:
@@ -45,11 +45,11 @@ def infer(
     if first.dtype is None and schema.name in _SAME_SHAPE:
         first = TensorInfo(inputs[0].dtype)
     shape = _sharper_shape(schema.name, attrs, inputs, inputs[0].shape, first.shape)
-    first = replace(first, shape=first.shape if shape is None else shape)
+    first = first if shape is None else TensorInfo(first.dtype, shape)
     if schema.name == "MaxPool":
         return [replace(output, shape=first.shape) for output in outputs]
-    if n == 1:
-        first = replace(first, known=known_value(schema.name, attrs, inputs, first))
+    if n == 1 and (known := known_value(schema.name, attrs, inputs, first)) is not None:
+        first = TensorInfo(first.dtype, first.shape, known)
     return [first, *outputs[1:]]
 
 
@@ -93,40 +93,6 @@ def _fixed_type(schema: OpSchema) -> Any:
         "tensor(int64)": ir.DataType.INT64.numpy(),
         "tensor(bool)": ir.DataType.BOOL.numpy(),
     }.get(types[0] if len(types) == 1 else "")
-
-
-def _onnx_inference(
-    schema: OpSchema,
-    opset: int,
-    attrs: Mapping[str, Any],
-    inputs: Sequence[TensorInfo | None],
-    n: int,
-) -> list[TensorInfo]:
-    given = {f"input_{i}": facts for i, facts in enumerate(inputs) if facts is not None}
-    node = onnx.NodeProto(
-        op_type=schema.name,
-        domain=schema.domain,
-        input=["" if facts is None else f"input_{i}" for i, facts in enumerate(inputs)],
-        output=[f"output_{i}" for i in range(n)],
-    )
-    names: dict[Symbol, str] = {}
-    types = {name: facts.type_proto(names) for name, facts in given.items()}
-    data = {
-        name: onnx.numpy_helper.from_array(value)
-        for name, facts in given.items()
-        if (value := facts.constant) is not None
-    }
-    imports = [onnx.helper.make_opsetid(schema.domain, opset)]
-    try:
-        for name, value in attrs.items():
-            node.attribute.append(ir.serde.serialize_attribute(onnx_attribute(name, value, schema)))
-        found = onnx.shape_inference.infer_node_outputs(schema, node, types, data, None, imports)
-    except GraphError:
-        raise
-    except Exception as error:  # the C++ side raises a dozen unrelated classes
-        raise GraphError(str(error).strip().rstrip(".")) from error
-    by_name = {name: symbol for symbol, name in names.items()}
-    return [facts_of_type(found.get(name, onnx.TypeProto()), by_name) for name in node.output]
 
 
 def _sharper_shape(

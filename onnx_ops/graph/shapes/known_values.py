@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from onnx_ops.graph.schemas import VIEWS
 from onnx_ops.graph.shapes import symbols
 from onnx_ops.graph.shapes.symbols import Symbol
 from onnx_ops.graph.shapes.tensor_info import MAX_KNOWN_ELEMENTS, Array, TensorInfo
@@ -138,7 +139,7 @@ def _evaluate(
     if any(x is not None and value is None for x, value in zip(inputs[1:], rest, strict=True)):
         return None
     match op_type:
-        case "Reshape" | "Squeeze" | "Unsqueeze" | "Flatten":
+        case _ if op_type in VIEWS:
             return data
         case "Cast" if first.dtype in (np.int64, np.int32) and output.dtype != np.bool_:
             fits = all(not isinstance(item, int) or abs(item) < 2**31 for item in data.flat)

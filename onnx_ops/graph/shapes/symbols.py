@@ -7,10 +7,14 @@ with one name are two symbols, because onnxruntime lets a caller feed them diffe
 from __future__ import annotations
 
 import itertools
+import re
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 
 _serials = itertools.count()
+
+# What exporters call the axis of the samples.
+BATCH_NAME = re.compile(r"batch|^(b|n|bs)$", re.IGNORECASE)
 
 
 class Symbol:

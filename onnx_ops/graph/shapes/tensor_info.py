@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,7 @@ class TensorInfo:
     known: Array | None = None
     container: onnx.TypeProto | None = None
 
-    @property
+    @cached_property
     def constant(self) -> Array | None:
         """The value, if every element of it is known."""
         if self.known is None or self.known.dtype != object:
@@ -63,6 +64,7 @@ def element_type(dtype: Any) -> int:
     return int(ir.DataType.from_numpy(np.dtype(dtype)))
 
 
+@cache
 def is_float(dtype: DType | None) -> bool:
     return dtype is not None and ir.DataType.from_numpy(dtype).is_floating_point()
 

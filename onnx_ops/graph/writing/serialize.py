@@ -8,9 +8,9 @@ import onnx
 import onnx_ir as ir
 
 from onnx_ops.errors import GraphError
-from onnx_ops.graph.builder import Tensor
-from onnx_ops.graph.nodes import MAIN, Body, Node, Scope, ancestors
+from onnx_ops.graph.nodes import Body, Node, Tensor, ancestors, with_nested
 from onnx_ops.graph.schemas import BASE_OPSET, IR_VERSION, onnx_attribute
+from onnx_ops.graph.scopes import MAIN, Scope
 from onnx_ops.graph.shapes.symbols import Symbol
 from onnx_ops.graph.shapes.tensor_info import TensorInfo
 from onnx_ops.graph.writing.simplify import Simplifier
@@ -27,7 +27,11 @@ def build(
     opset: int = BASE_OPSET,
     metadata: Mapping[str, str] | None = None,
 ) -> onnx.ModelProto:
-    """The model that computes `outputs`, by name, from `inputs`."""
+    """The model that computes `outputs`, by name, from `inputs`.
+
+    `name` is the graph's, and `opset` the oldest that the file may have. `metadata` is added to
+    that of the included models.
+    """
     return ir.to_proto(build_ir(inputs, outputs, name=name, opset=opset, metadata=metadata))
 
 
@@ -63,8 +67,18 @@ def build_ir(
         ir_version=max(ir_version, IR_VERSION),
         producer_name="onnx_ops",
         functions=list(shared.functions.values()),
-        metadata_props=dict(metadata or {}),
+        metadata_props=_included_metadata(nodes) | dict(metadata or {}),
     )
+
+
+def _included_metadata(nodes: Iterable[Node]) -> dict[str, str]:
+    """Where two included models disagree on a key, the later one's gets its prefix."""
+    found: dict[str, str] = {}
+    for model in dict.fromkeys(filter(None, (node.included_from for node in with_nested(nodes)))):
+        for key, value in model.metadata.items():
+            if found.setdefault(key, value) != value:
+                found.setdefault(model.prefix + key, value)
+    return found
 
 
 def _check_interface(inputs: Sequence[Tensor], outputs: Mapping[str, Tensor]) -> None:
@@ -147,7 +161,7 @@ class _Graph:
             name = str(tensor.name) if self.scope is MAIN else self.names.claim("argument")
             self.values[tensor] = self._typed(ir.Value(name=name), tensor.facts)
             if tensor.data is not None:
-                self._initialize(self.values[tensor], tensor.data)
+                self._initialize(self.values[tensor], tensor)
         for result, name in zip(results, output_names, strict=False):
             if result.name == name or (result.node is not None and not result.name):
                 self.wishes.setdefault(result, name)
@@ -187,16 +201,16 @@ class _Graph:
         while pending:
             tensor = pending.pop()
             used[tensor] = None
-            node = tensor.node
+            node = self.model.simplify.maker(tensor)
             if node is not None and node.scope is self.scope and node not in nodes:
                 nodes.add(node)
                 pending.extend(map(self.model.simplify, node.sources))
         return sorted(nodes, key=self._position), used
 
-    def _position(self, node: Node) -> tuple[float, float]:
+    def _position(self, node: Node) -> tuple[int, int]:
         # A shape is read as soon as its tensor exists, so that the tensor can be freed.
         if node.op_type in ("Shape", "Size") and not node.domain:
-            source = self.model.simplify(node.input).node
+            source = self.model.simplify.maker(self.model.simplify(node.input))
             if source is not None and source.op_type not in ("Shape", "Size"):
                 return source.serial, node.serial
         return node.serial, -1
@@ -229,10 +243,14 @@ class _Graph:
         if self.in_function:
             self.values[tensor] = self._append("Constant", [], name, value=tensor.data)
         else:
-            self.values[tensor] = self._initialize(ir.Value(name=name), tensor.data)
+            self.values[tensor] = self._initialize(ir.Value(name=name), tensor)
         return self.values[tensor]
 
-    def _initialize(self, value: ir.Value, data: ir.TensorProtocol) -> ir.Value:
+    def _initialize(self, value: ir.Value, tensor: Tensor) -> ir.Value:
+        data = tensor.data
+        assert data is not None
+        if tensor.origin is not None and tensor.is_float:
+            self._typed(value, tensor.facts).metadata_props.update(tensor.origin.as_metadata())
         # The wrapper keeps renaming away from the caller's tensor, and embeds external data.
         value.const_value = ir.LazyTensor(
             lambda: data, data.dtype, ir.Shape(data.shape.numpy()), name=value.name

@@ -12,11 +12,11 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from onnx_ops.errors import GraphError, InputError, OnnxOpsError, suggest
-from onnx_ops.graph.builder import Operand, Tensor, as_tensor
 from onnx_ops.graph.control import call, conflict
+from onnx_ops.graph.nodes import Operand, Tensor, as_tensor
+from onnx_ops.graph.reading.importer import OWN_DOMAIN
 from onnx_ops.graph.shapes.tensor_info import Array, DType
 from onnx_ops.ops.framework.attributes import REQUIRED, Attribute, find_attribute, node_attribute
-from onnx_ops.ops.framework.differentiation import DOMAIN, register_rule
 from onnx_ops.ops.framework.guards import (
     Guards,
     Layout,
@@ -184,7 +184,7 @@ class Operator(Generic[Result]):
 
             labels = {k: node_attribute(v) for k, v in attrs.items() if v is not None}
             operands = [tensors.get(name) for name in typed]
-            results = call(body, operands, name=self.name, domain=DOMAIN, attrs=labels)
+            results = call(body, operands, name=self.name, domain=OWN_DOMAIN, attrs=labels)
         return {slot.name: x for slot, x in zip(self.outputs_for(given), results, strict=True)}
 
     def expand(
@@ -323,7 +323,6 @@ def _register(record: Operator[Any]) -> Operator[Any]:
         if earlier.grad is not None:
             OPERATORS.pop(earlier.grad.name, None)
     OPERATORS[record.name] = record
-    register_rule(record)
     return record
 
 

@@ -3,26 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from onnx_ops.autodiff.cotangents import add, or_zeros
-from onnx_ops.autodiff.registry import vjp
-from onnx_ops.autodiff.walk import pullback, wanted
+from onnx_ops.autodiff.registry import ANY_OPERATOR, vjp
+from onnx_ops.autodiff.walk import pullback, through_expansion, wanted
 from onnx_ops.errors import GradientError
-from onnx_ops.graph.builder import Tensor
-from onnx_ops.graph.nodes import Node
-from onnx_ops.graph.reading.importer import FOREIGN_OUTPUTS
+from onnx_ops.graph.nodes import Node, Tensor, extend
+from onnx_ops.graph.overrides import FOREIGN_OUTPUTS
+from onnx_ops.graph.reading.importer import OWN_DOMAIN
+from onnx_ops.ops.framework.definition import OPERATORS, Operator
 from onnx_ops.ops.framework.python_op import PYTHON_DOMAIN, PYTHON_OP, buffer_facts
-
-if TYPE_CHECKING:
-    from onnx_ops.ops.framework.definition import Operator
-
-DOMAIN = "onnx_ops"
-
-
-def register_rule(operator: Operator[Any]) -> None:
-    vjp(operator.name, domain=DOMAIN, all_outputs=True)(partial(_rule, operator))
 
 
 def impl_of(node: Node) -> str:
@@ -38,9 +29,10 @@ def apply_gradient(
     return grad.apply(inputs, attrs, impl if impl in grad.impls else None)
 
 
-def _rule(
-    operator: Operator[Any], node: Node, cotangents: Sequence[Tensor | None]
-) -> list[Tensor | None]:
+@vjp(ANY_OPERATOR, domain=OWN_DOMAIN, all_outputs=True)
+def _rule(node: Node, cotangents: Sequence[Tensor | None]) -> list[Tensor | None]:
+    if (operator := OPERATORS.get(node.op_type)) is None:
+        return through_expansion(node, cotangents)
     names = [slot.name for slot in operator.inputs]
     inputs = operator.given(dict(zip(names, node.inputs, strict=False)))
     attrs = operator.check_attrs(node.attrs)
@@ -79,13 +71,13 @@ def _input_names(operator: Operator[Any]) -> list[str]:
 def _all_outputs(
     operator: Operator[Any], node: Node, inputs: Mapping[str, Tensor], attrs: Mapping[str, Any]
 ) -> list[Tensor]:
-    """A file leaves out the outputs that nothing reads. The node gets them back."""
-    if len(node.outputs) < len(operator.outputs_for(inputs)):
-        whole = next(iter(operator.apply(inputs, attrs, impl_of(node)).values())).node
-        assert whole is not None
-        node.function, node.inputs = whole.function, whole.inputs
-        node.outputs += [Tensor(x.facts, node=node) for x in whole.outputs[len(node.outputs) :]]
-    return node.outputs
+    """A file leaves out the outputs that nothing reads."""
+    if len(node.outputs) == len(operator.outputs_for(inputs)):
+        return node.outputs
+    whole = next(iter(operator.apply(inputs, attrs, impl_of(node)).values())).node
+    assert whole is not None
+    missing = [x.facts for x in whole.outputs[len(node.outputs) :]]
+    return [*node.outputs, *extend(node, missing, function=whole.function, inputs=whole.inputs)]
 
 
 def _refusal(

@@ -62,13 +62,13 @@ def export_op(
 
     wrt = {slot.name: tensors[slot.name] for slot in operator.values if slot.name in tensors}
     if all(x.is_float for x in wrt.values()):
-        return ir.to_proto(gradient_model(formals, outputs, main, wrt, metadata=metadata))
+        return ir.to_proto(gradient_model(formals, outputs, [main], wrt, metadata=metadata))
     if operator.grad is None:
         raise GradientError("it has no gradient for integers", node=name)
     given, cotangent = cotangent_input(f"{main}_grad", outputs[main])
     known = tensors | outputs | {f"{main}_grad": cotangent}
     gradients = apply_gradient(operator.grad, known, attrs, impl)
-    metadata |= Manifest(main, given.name, {key: f"{key}_grad" for key in wrt}).as_metadata()
+    metadata |= Manifest({main: given.name}, {key: f"{key}_grad" for key in wrt}).as_metadata()
     return graph.build([*formals, given], outputs | gradients, name=name, metadata=metadata)
 
 

@@ -6,8 +6,9 @@ from functools import reduce
 import numpy as np
 
 from onnx_ops.errors import InputError
-from onnx_ops.graph.builder import Tensor, op, vector
+from onnx_ops.graph.builder import op, vector
 from onnx_ops.graph.helpers import assume_shape, fails_if
+from onnx_ops.graph.nodes import Tensor
 from onnx_ops.graph.shapes.symbols import Dim, Symbol
 from onnx_ops.graph.shapes.tensor_info import DType, TensorInfo
 from onnx_ops.ops.framework.signature import (

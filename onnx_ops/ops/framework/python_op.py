@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from onnx_ops.graph.builder import Tensor, attach, constant, op, vector
+from onnx_ops.graph.builder import op, vector
 from onnx_ops.graph.helpers import assume_shape, guarded
-from onnx_ops.graph.nodes import Node
+from onnx_ops.graph.nodes import Node, Tensor, attach, constant
 from onnx_ops.graph.shapes.symbols import unknown
 from onnx_ops.graph.shapes.tensor_info import TensorInfo
 

@@ -9,9 +9,10 @@ import itertools
 import numpy as np
 
 from onnx_ops.errors import GraphError
-from onnx_ops.graph.builder import Size, Tensor, as_tensor, op, vector
+from onnx_ops.graph.builder import op, vector
 from onnx_ops.graph.control import cond
 from onnx_ops.graph.helpers import arange, assume_shape, count_of, fails_if, full, reshape_like
+from onnx_ops.graph.nodes import Size, Tensor, as_tensor
 from onnx_ops.graph.shapes.symbols import Symbol
 
 _NEUTRAL = {"add": 0, "max": -np.inf}

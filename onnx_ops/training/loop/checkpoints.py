@@ -13,11 +13,10 @@ from safetensors.numpy import save_file
 from onnx_ops.errors import InputError
 from onnx_ops.graph.files.models import FilePath, atomic_write, naming
 from onnx_ops.graph.files.stored_data import check_readable
-from onnx_ops.graph.shapes.tensor_info import Array
-from onnx_ops.training.loop.device import Values
+from onnx_ops.graph.shapes.tensor_info import Array, DType
 
 FORMAT, VERSION = "onnx_ops.checkpoint", "1"
-_TYPE_CODES = {"tensor(float)": "F32", "tensor(double)": "F64", "tensor(int64)": "I64"}
+_TYPE_CODES = {"float32": "F32", "float64": "F64", "int64": "I64"}
 
 
 @dataclass(frozen=True)
@@ -45,12 +44,11 @@ def write_arrays(
             raise OSError(str(error)) from error
 
 
-def write(path: FilePath, header: Header, values: Values) -> None:
+def write(path: FilePath, header: Header, arrays: Mapping[str, Array]) -> None:
     try:
         described = json.dumps(asdict(header))
     except TypeError as error:
         raise InputError(f"`notes` must fit JSON: {error}") from error
-    arrays = {key: value.numpy() for key, value in values.items()}
     write_arrays(path, arrays, {"format": FORMAT, "version": VERSION, "trainer": described})
 
 
@@ -73,22 +71,21 @@ class Reader:
         except (ValueError, KeyError, TypeError) as error:
             raise InputError("its metadata is damaged") from error
 
-    def check(self, values: Values) -> None:
+    def check(self, layout: Mapping[str, tuple[tuple[int, ...], DType]]) -> None:
         """The file has just these tensors, in their types and shapes."""
-        if different := sorted(set(self._file.keys()) ^ set(values)):
-            has = "lacks" if different[0] in values else "has"
+        if different := sorted(set(self._file.keys()) ^ set(layout)):
+            has = "lacks" if different[0] in layout else "has"
             raise InputError(
                 f"it trains other weights: it {has} {different[0]!r}", remedy="Use the same `wrt`"
             )
-        for key, value in values.items():
+        for key, (shape, dtype) in layout.items():
             stored = self._file.get_slice(key)
-            wanted = (value.shape(), _TYPE_CODES[value.data_type()])
-            if (stored.get_shape(), stored.get_dtype()) != wanted:
+            if (stored.get_shape(), stored.get_dtype()) != ([*shape], _TYPE_CODES[dtype.name]):
                 raise InputError(f"its tensor {key!r} has the wrong shape or type")
 
-    def read_into(self, values: Values) -> None:
-        for key, value in values.items():
-            value.update_inplace(self._file.get_tensor(key))
+    def tensor(self, key: str) -> Array:
+        array: Array = self._file.get_tensor(key)
+        return array
 
 
 @contextmanager

@@ -1,19 +1,19 @@
 """Sessions and values that stay on the provider's device."""
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+import ctypes
+import os
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 
 from onnx_ops import runtime
-from onnx_ops.errors import InputError
-from onnx_ops.graph.builder import Tensor
+from onnx_ops.autodiff.gradient import collector_paused
+from onnx_ops.errors import ProviderError
 from onnx_ops.graph.shapes.tensor_info import Array, DType
-from onnx_ops.graph.writing.serialize import build_ir
-from onnx_ops.training.batches import Batch, conformed, declared
-from onnx_ops.training.training_graph import TrainingGraph
 
 Values = dict[str, ort.OrtValue]
 
@@ -24,50 +24,64 @@ class Device:
 
     name: str
     threads: int | None
+    _process: int = field(default_factory=os.getpid)
 
-    def session(self, model: ir.Model) -> ort.InferenceSession:
-        options = runtime.session_options(self.threads)
-        # A pattern is kept for each shape of batch, so memory would grow with their number.
-        options.enable_mem_pattern = False
-        # Sessions take turns, and one's idle threads must not spin while another works.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-        return runtime.open_session(model, self.name, options)
+    def check_usable(self) -> None:
+        if self.name != "cpu" and self._process != os.getpid():
+            raise ProviderError(
+                "a GPU's memory cannot be used after a fork",
+                remedy="Start the process with `spawn`, and make the Trainer there",
+            )
 
     def empty(self, shape: Sequence[int], dtype: DType) -> ort.OrtValue:
         return ort.OrtValue.ortvalue_from_shape_and_type(list(shape), dtype.type, self.name)
 
-    def copy_of(self, array: Array) -> ort.OrtValue:
-        value = self.empty(array.shape, array.dtype)
-        value.update_inplace(np.asarray(array, order="C"))
-        return value
+    def zeros(self, shape: Sequence[int], dtype: DType) -> ort.OrtValue:
+        # On the CPU it takes the array's memory, whose pages come only when they are first used.
+        return ort.OrtValue.ortvalue_from_numpy(np.zeros(shape, dtype), self.name)
 
 
-class BatchRunner:
-    """Computes `outputs` from a batch and the current weights."""
+class Session:
+    """A session of the model that `build` makes. It starts on first use, and again after a fork."""
 
-    def __init__(
-        self, problem: TrainingGraph, outputs: Mapping[str, Tensor], device: Device
-    ) -> None:
-        inputs = [*problem.inputs, *problem.weights.values()]
-        model = build_ir(inputs, outputs, opset=problem.model.opset)
-        self._session, self._device = device.session(model), device
-        self._weights = {name: str(x.name) for name, x in problem.weights.items()}
-        self._outputs = list(outputs)
-        self._inputs = [declared(x) for x in problem.inputs]
+    def __init__(self, device: Device, build: Callable[[], ir.Model]) -> None:
+        self._device, self._build = device, build
+        self._session: ort.InferenceSession | None = None
 
-    def run(self, batch: Batch, state: Values, on_device: Collection[str] = ()) -> Values:
-        """The outputs that are not `on_device` come to the host."""
-        feeds = conformed(batch, self._inputs, "the batch")
-        binding = self._session.io_binding()
-        for name, input_name in self._weights.items():
-            binding.bind_ortvalue_input(input_name, state[f"weight/{name}"])
-        for name in self._outputs:
-            binding.bind_output(name, self._device.name if name in on_device else "cpu")
-        try:
-            for name, array in feeds.items():
-                # bind_cpu_input does not know the inputs that have a default.
-                binding.bind_ortvalue_input(name, ort.OrtValue.ortvalue_from_numpy(array))
-            self._session.run_with_iobinding(binding)
-        except RuntimeError as error:
-            raise InputError(f"the model failed on the batch: {runtime.explain(error)}") from None
-        return dict(zip(self._outputs, binding.get_outputs(), strict=True))
+    def started(self) -> ort.InferenceSession:
+        if self._session is None:
+            options = runtime.session_options(self._device.threads)
+            # A pattern is kept for each shape of batch, so memory would grow with their number.
+            options.enable_mem_pattern = False
+            # Sessions take turns, and one's idle threads must not spin while another works.
+            options.add_session_config_entry("session.force_spinning_stop", "1")
+            with collector_paused():
+                model = self._build()
+                self._session = runtime.open_session(
+                    model, self._device.name, options, checked=True
+                )
+            _STARTED.add(self)
+        return self._session
+
+    def abandon(self) -> None:
+        """In a forked child its threads are gone, and freeing it would wait for them for ever."""
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._session))
+        self._session = None
+
+
+_STARTED = weakref.WeakSet[Session]()
+
+
+def _abandon_sessions() -> None:
+    while _STARTED:
+        _STARTED.pop().abandon()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_abandon_sessions)
+
+
+def bind_arrays(binding: ort.IOBinding, arrays: Mapping[str, Array]) -> None:
+    for name, array in arrays.items():
+        # bind_cpu_input does not know the inputs that have a default.
+        binding.bind_ortvalue_input(name, ort.OrtValue.ortvalue_from_numpy(array))

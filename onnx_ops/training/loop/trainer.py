@@ -1,52 +1,81 @@
 """Train a model's weights, and get the same model back."""
 
-import gc
 import math
-import signal
-import threading
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import cached_property
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
+import numpy as np
 import onnx
+from numpy.typing import ArrayLike
 
 from onnx_ops import runtime
-from onnx_ops.errors import InputError
-from onnx_ops.graph.builder import as_tensor
-from onnx_ops.graph.files.models import FilePath, ModelLike, load, save, weight_bytes
+from onnx_ops.autodiff.gradient import collector_paused
+from onnx_ops.data.batches import Batch
+from onnx_ops.errors import InputError, suggest
+from onnx_ops.graph.files.models import FilePath
+from onnx_ops.graph.nodes import Tensor, stored_shape
+from onnx_ops.graph.shapes.tensor_info import Array
 from onnx_ops.training.arguments import require_count, require_number
-from onnx_ops.training.batches import Batch
+from onnx_ops.training.forward_graph import ForwardGraph, LossLike
 from onnx_ops.training.loop import checkpoints
-from onnx_ops.training.loop.device import BatchRunner, Device, Values
-from onnx_ops.training.loop.state import State, Sums
-from onnx_ops.training.losses.named import LossLike
-from onnx_ops.training.optim.optimizers import Optimizer
+from onnx_ops.training.loop.blocks import lay_out
+from onnx_ops.training.loop.device import Device
+from onnx_ops.training.loop.exclusive import ForkSafeLock, uninterrupted
+from onnx_ops.training.loop.runner import Runner, step_outputs
+from onnx_ops.training.loop.state import State
+from onnx_ops.training.loop.updater import Updater
+from onnx_ops.training.optim import optimizers
 from onnx_ops.training.optim.schedules import Schedule
-from onnx_ops.training.optim.update import UpdateConfig
-from onnx_ops.training.training_graph import build_training_graph, pose_for_evaluation
+from onnx_ops.training.optim.update import OptimizerLike, UpdateConfig
+from onnx_ops.training.training_graph import TrainingGraph, build_training_graph
 from onnx_ops.training.weights.parameters import Patterns
-from onnx_ops.training.weights.write_back import SourceModel, fingerprint
+from onnx_ops.training.weights.sources import Models, Sources
+from onnx_ops.training.weights.write_back import NewValues
 
-_BYTES_WORTH_COLLECTING = 2**22
+
+class NotPicklableError(InputError, TypeError):
+    """A Trainer was pickled or copied."""
 
 
 class Trainer:
-    """Holds a model's weights and its optimiser's state on the provider's device.
+    """Trains a model, with its weights and the optimiser's state on the provider's device.
 
-    `lr` may be changed between steps. `batches`, `skipped_steps` and `too_short` (CTC samples
-    with too few frames for their labels) count from the start of training. `gradient_norm` is
-    that of the last update, before clipping.
+    Calls from several threads take turns, and on the CPU a forked child goes on with its own copy.
+
+    Args:
+        model: A path, a `ModelProto` or an `onnx_ir.Model`, or a dict of several by name.
+        loss: A name, a `Loss`, or a function of the model's tensors.
+        optimizer: A name, an `Optimizer`, or a list of `Transform`s.
+        lr: The learning rate.
+        clip_norm: The most that the gradients' joint L2 norm may be.
+        wrt: Names or glob patterns of the weights to train. By default, all.
+        of: The tensor that a built-in loss reads. By default, the first float output.
+        schedule: A factor on `lr` for each step.
+        update_batch_norm: Whether BatchNorm normalises by each batch, and its statistics follow.
+        accumulate: How many calls of `step` make one update.
+        provider: "cpu" or "cuda".
+        threads: How many the CPU uses. By default, one for each core.
+
+    Attributes:
+        lr: May be changed between steps.
+        terms: The named terms of the last batch's loss.
+        gradient_norm: That of the last update, before clipping.
+        batches: The calls of `step` since training began.
+        skipped_steps: The updates that were left out for a gradient that was not finite.
+        too_short: The CTC samples that had too few frames for their labels.
     """
 
     def __init__(
         self,
-        model: ModelLike,
+        model: Models | Sources,
         *,
         loss: LossLike,
-        optimizer: str | Optimizer = "adamw",
+        optimizer: OptimizerLike = "adamw",
         lr: float = 1e-3,
         clip_norm: float | None = None,
         wrt: Patterns = None,
@@ -57,77 +86,97 @@ class Trainer:
         provider: str = "cpu",
         threads: int | None = None,
     ) -> None:
-        recipe = UpdateConfig.of(optimizer, clip_norm, schedule)
+        self._config = UpdateConfig.of(optimizer, clip_norm, schedule)
         require_number("lr", lr)
         require_count("accumulate", accumulate)
         self.lr = lr
+        self.terms: dict[str, float] = {}
         self.batches = self.skipped_steps = self.too_short = 0
         self.gradient_norm = math.nan
         self._accumulate, self._pending = int(accumulate), 0
-        self._loss, self._of = loss, of
-        self._optimizer = f"{recipe.optimizer.name} {[*map(float, recipe.optimizer.betas)]}"
-        self._device = Device(runtime.device(provider), threads)
+        self._device, self._lock = Device(runtime.device(provider), threads), ForkSafeLock()
+        with collector_paused():
+            self._sources = model if isinstance(model, Sources) else Sources(model)
+            forward = ForwardGraph(self._sources.imported, loss, of)
+            self._start(build_training_graph(forward, wrt, update_batch_norm))
 
-        problem = build_training_graph(load(model), loss, of, wrt, update_batch_norm)
-        self._changing, self._measured = list(problem.weights), set(problem.measured)
-        self._original = SourceModel(model, problem.model, self._changing)
-        self._fingerprint = fingerprint(problem.model)
-        self._runner = BatchRunner(problem, problem.reports | problem.measured, self._device)
-        self._state = State(problem, recipe, self._device)
-        self._sums = Sums(problem, self._device) if accumulate > 1 else None
-        if weight_bytes(problem.model.source) > _BYTES_WORTH_COLLECTING:
-            # A graph is full of reference cycles, and this one holds a copy of every weight.
-            del problem
-            gc.collect()
+    def _start(self, graph: TrainingGraph) -> None:
+        rules = optimizers.update_rules(self._config.optimizer, graph.trained)
+        blocks = lay_out(graph.changing, {**rules, **graph.momenta})
+        self._graph, self._state = graph, State(blocks, self._device)
+        self._updater = Updater(self._state, self._config, self._device)
+        runner = partial(Runner, graph, self._state, self._device)
+        self._stepper = runner(graph.forward.inputs(), partial(step_outputs, graph, blocks))
+        with ThreadPoolExecutor(1) as pool:  # copying leaves the interpreter free to build
+            copied = pool.submit(self._state.start_from, graph.changing)
+            self._stepper.session.started()
+            copied.result()
+        self._scorer = runner(graph.forward.inputs(), graph.scores)
+        self._predictors = [
+            runner(model.inputs, partial(graph.in_evaluation, model.prefixed_outputs))
+            for model in graph.forward.models.values()
+        ]
+
+    @contextmanager
+    def _exclusive(self) -> Iterator[None]:
+        self._device.check_usable()
+        with self._lock:
+            yield
+
+    def __reduce__(self) -> NoReturn:
+        raise NotPicklableError(
+            "a Trainer cannot be pickled or copied, as it holds onnxruntime's sessions",
+            remedy="Make another one, and hand it `weights()` or a checkpoint",
+        )
 
     @property
     def steps(self) -> int:
         """How many updates were made. The schedule counts these."""
-        return int(self._state.values["step"].numpy())
+        with self._lock:
+            return self._state.steps
 
     def step(self, batch: Batch) -> float:
-        """Learn from a dict of arrays, and return its loss before the update.
+        """Learn from `batch`, a dict of arrays, and return its loss before the update.
 
         With `accumulate=n`, every nth call updates the weights, with the mean of n gradients.
         """
-        require_number("lr", self.lr)
-        results = self._runner.run(batch, self._state.values, self._measured)
-        too_short = int(results["too_short"].numpy()) if "too_short" in results else 0
-        with _uninterrupted():
-            skipped = self._learn(results)
-            self.batches += 1
-            self.skipped_steps += skipped
-            self.too_short += too_short
-        if skipped:
-            cause = f"the gradient is not finite at batch {self.batches}, so the step was skipped"
-            warnings.warn(cause, RuntimeWarning, stacklevel=2)
-        if too_short and too_short == self.too_short:
-            cause = (
-                f"{too_short} of the samples of batch {self.batches} had too few frames for their "
-                "labels, and added nothing to the loss; further ones are only counted"
-            )
-            warnings.warn(cause, RuntimeWarning, stacklevel=2)
-        return float(results["loss"].numpy())
-
-    def _learn(self, measured: Values) -> bool:
-        if self._sums is not None:
-            self._sums.add(measured, restart=not self._pending)
-            self._pending = (self._pending + 1) % self._accumulate
-            if self._pending:
-                return False
-            measured = self._sums.values
-        self.gradient_norm, skipped = self._state.update(measured, self.lr, 1 / self._accumulate)
-        return skipped
+        with self._exclusive():
+            require_number("lr", self.lr)
+            reports, measured = self._stepper.measure(batch)
+            too_short, skipped = int(reports.get("too_short", 0)), False
+            with uninterrupted():
+                self._updater.accumulate(measured)
+                self._pending = (self._pending + 1) % self._accumulate
+                if not self._pending:
+                    self.gradient_norm = self._updater.apply(self.lr, 1 / self._accumulate)
+                    skipped = not math.isfinite(self.gradient_norm)
+                self.terms = {n: reports[f"loss/{n}"] for n in self._graph.forward.objective.terms}
+                self.batches += 1
+                self.skipped_steps += skipped
+                self.too_short += too_short
+            if skipped:
+                cause = (
+                    f"the gradient is not finite at batch {self.batches}, so the step was skipped"
+                )
+                warnings.warn(cause, RuntimeWarning, stacklevel=2)
+            if too_short and too_short == self.too_short:
+                cause = (
+                    f"{too_short} of the samples of batch {self.batches} had too few frames for "
+                    "their labels, and added nothing to the loss; further ones are only counted"
+                )
+                warnings.warn(cause, RuntimeWarning, stacklevel=2)
+        return reports["loss"]
 
     def evaluate(self, batches: Batch | Iterable[Batch]) -> dict[str, float]:
-        """The mean `loss` of the current weights, and the loss's metric. Nothing changes.
+        """The mean `loss` over one batch or several, and its terms or its metric. Nothing changes.
 
-        The metric is `error_rate` for ctc, and `accuracy` for cross-entropy and bce.
+        The metric is `error_rate` for ctc, and `accuracy` for cross-entropy and bce. There is no
+        dropout, and BatchNorm uses its stored statistics.
         """
         totals = Counter[str]()
-        for batch in [batches] if isinstance(batches, Mapping) else batches:
-            results = self._evaluator.run(batch, self._state.values)
-            totals.update({name: value.numpy().item() for name, value in results.items()})
+        with self._exclusive():
+            for batch in [batches] if isinstance(batches, Mapping) else batches:
+                totals.update({name: x.item() for name, x in self._scorer.run(batch).items()})
         if not totals:
             raise InputError("there is no batch to evaluate")
         return {
@@ -138,78 +187,102 @@ class Trainer:
             if not name.endswith("/count")
         }
 
-    @cached_property
-    def _evaluator(self) -> BatchRunner:
-        problem = pose_for_evaluation(self._original.lazily(), self._loss, self._of, self._changing)
-        objective = problem.objective
-        count = as_tensor(objective.count)
-        outputs = {
-            "loss": objective.value * count.astype(objective.value.dtype),
-            "loss/count": count,
-        }
-        for name, metric in objective.metrics.items():
-            outputs[name], outputs[f"{name}/count"] = map(as_tensor, metric())
-        return BatchRunner(problem, outputs | objective.reports, self._device)
+    def predict(self, batch: Batch) -> dict[str, Any]:
+        """The model's outputs for `batch` by name, with the current weights and as in `evaluate`.
 
-    def to_proto(self) -> onnx.ModelProto:
-        """The original model, with only its weights changed."""
-        return self._original.with_weights(lambda n: self._state.values[f"weight/{n}"].numpy())
+        Of several files, those run whose inputs are all in `batch`. Their names are `<key>.<name>`.
+        """
+        with self._exclusive():
+            ready = [runner for runner in self._predictors if runner.format.is_complete(batch)]
+            runners = ready or self._predictors[:1]  # which says what is missing
+            return {name: x for runner in runners for name, x in runner.run(batch).items()}
+
+    def weights(self) -> dict[str, Array]:
+        """A copy of each tensor that training changes, by name."""
+        with self._exclusive():
+            arrays = self._state.read([f"weight/{name}" for name in self._graph.changing])
+            return {key.removeprefix("weight/"): array.copy() for key, array in arrays.items()}
+
+    def set_weights(self, arrays: Mapping[str, ArrayLike]) -> None:
+        """Copy `arrays` into the weights of their names. The optimiser's state stays as it is.
+
+        They may be any of those that `weights` returns. If one is refused, nothing changes.
+        """
+        with self._exclusive():
+            checked = _checked_weights(arrays, self._graph.changing)
+            with uninterrupted():
+                self._state.write(checked, checked.__getitem__)
+
+    def to_proto(self, key: str | None = None) -> onnx.ModelProto:
+        """The original model, with only its weights changed. `key` picks one of several."""
+        with self._exclusive():
+            return self._sources.to_proto(self._new_values(), key)
 
     def save(self, path: FilePath) -> None:
-        """Write the original model, with only its weights changed."""
-        save(self.to_proto(), path)
+        """Write the original model to `path`, with only its weights changed.
+
+        For several models, `path` is a folder, and each is written there as `<key>.onnx`.
+        """
+        with self._exclusive():
+            self._sources.save(self._new_values(), path)
+
+    def _new_values(self) -> NewValues:
+        def read(key: str) -> Array:
+            return self._state.read([key])[key]
+
+        return {x: partial(read, f"weight/{name}") for name, x in self._graph.changing.items()}
 
     def save_checkpoint(self, path: FilePath, notes: Mapping[str, Any] | None = None) -> None:
         """Write all that is needed to go on. `notes` are stored as JSON, for the caller."""
-        header = checkpoints.Header(
-            model=self._fingerprint,
-            optimizer=self._optimizer,
-            lr=float(self.lr),
-            accumulate=self._accumulate,
-            batches=self.batches,
-            pending=self._pending,
-            skipped_steps=self.skipped_steps,
-            too_short=self.too_short,
-            notes=dict(notes or {}),
-        )
-        checkpoints.write(path, header, self._stored(self._pending))
+        with self._exclusive():
+            header = checkpoints.Header(
+                model=self._sources.fingerprint,
+                optimizer=optimizers.identity(self._config.optimizer),
+                lr=float(self.lr),
+                accumulate=self._accumulate,
+                batches=self.batches,
+                pending=self._pending,
+                skipped_steps=self.skipped_steps,
+                too_short=self.too_short,
+                notes=dict(notes or {}),
+            )
+            checkpoints.write(path, header, self._state.read(self._state.layout(self._pending > 0)))
 
     def load_checkpoint(self, path: FilePath) -> dict[str, Any]:
         """Go on from a checkpoint, and return its notes. If it is refused, nothing changes."""
-        with checkpoints.reading(path) as reader:
-            header = reader.header
-            if header.model != self._fingerprint:
+        with self._exclusive(), checkpoints.reading(path) as reader:
+            header, optimizer = reader.header, optimizers.identity(self._config.optimizer)
+            if header.model != self._sources.fingerprint:
                 raise InputError(
                     "it is a checkpoint of another model",
                     remedy="Resume with the model that training started from",
                 )
-            if header.optimizer != self._optimizer:
-                raise InputError(f"its optimizer is {header.optimizer}, not {self._optimizer}")
+            if header.optimizer != optimizer:
+                raise InputError(f"its optimizer is {header.optimizer}, not {optimizer}")
             if header.pending and header.accumulate != self._accumulate:
                 raise InputError(f"it is in the middle of a step of {header.accumulate} batches")
-            reader.check(values := self._stored(header.pending))
-            with _uninterrupted():
-                reader.read_into(values)
+            reader.check(layout := self._state.layout(header.pending > 0))
+            with uninterrupted():
+                self._state.sums.clear()
+                self._state.write(layout, reader.tensor)
                 self.lr, self.batches, self._pending = header.lr, header.batches, header.pending
                 self.skipped_steps, self.too_short = header.skipped_steps, header.too_short
         return header.notes
 
-    def _stored(self, pending: int) -> Values:
-        return self._state.values | (self._sums.values if self._sums and pending else {})
 
-
-@contextmanager
-def _uninterrupted() -> Iterator[None]:
-    """Hold Ctrl-C back until the state is consistent again."""
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield
-        return
-    received = []
-    signal.signal(signal.SIGINT, lambda *arguments: received.append(arguments))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if received:
-            handler(*received[0])
+def _checked_weights(arrays: object, weights: Mapping[str, Tensor]) -> dict[str, Array]:
+    """`arrays` by the state's keys, if they all fit `weights`."""
+    if not isinstance(arrays, Mapping):
+        raise InputError(f"weights are a dict of arrays, not a {type(arrays).__name__}")
+    checked = {}
+    for name, given in arrays.items():
+        if name not in weights:
+            remedy = suggest(str(name), weights) or "`weights()` has those that do"
+            raise InputError(f"no weight {name!r} changes in training", remedy=remedy)
+        array, shape = np.asarray(given), stored_shape(weights[name])
+        if array.shape != shape:
+            raise InputError(f"{name!r} must have the shape {[*shape]}, not {[*array.shape]}")
+        if array.dtype.kind not in "fiu" or np.isnan(array).any():
+            raise InputError(f"{name!r} must hold numbers, and no NaN")
+        checked[f"weight/{name}"] = array
+    return checked

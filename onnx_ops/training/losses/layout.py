@@ -8,15 +8,14 @@ import re
 from collections.abc import Iterator
 
 from onnx_ops.errors import InputError, suggest
-from onnx_ops.graph.builder import Tensor
-from onnx_ops.graph.nodes import ancestors
-from onnx_ops.graph.reading.importer import Imported
-from onnx_ops.graph.shapes.symbols import Dim, Symbol
+from onnx_ops.graph.nodes import Tensor, ancestors
+from onnx_ops.graph.reading import fused
+from onnx_ops.graph.reading.inclusion import ModelTensors
+from onnx_ops.graph.shapes.symbols import BATCH_NAME, Dim, Symbol
 from onnx_ops.training.losses.outputs import Logits
 
 LAYOUTS = ("batch-first", "time-first")
 
-BATCH_NAME = re.compile(r"batch|^(b|n|bs)$", re.IGNORECASE)
 _TIME_NAME = re.compile(r"time|frame|step|width|seq(uence)?_?len|^(t|seq|length)$", re.IGNORECASE)
 # The axis of the first input that these operators define as the batch.
 _BATCH_AXES = {
@@ -26,7 +25,7 @@ _BATCH_AXES = {
 
 
 def time_first(
-    model: Imported,
+    model: ModelTensors,
     name: str,
     scores: Tensor,
     layout: str | None = None,
@@ -54,7 +53,9 @@ def time_first(
     return scores.transpose(frames, batch, classes)
 
 
-def _batch_votes(model: Imported, name: str, x: Tensor, first: int, second: int) -> Iterator[int]:
+def _batch_votes(
+    model: ModelTensors, name: str, x: Tensor, first: int, second: int
+) -> Iterator[int]:
     """For each piece of evidence, the axis that it shows to be the batch."""
     declared = next((v.shape for v in model.source.graph.outputs if v.name == name), None)
     for axis, other in [(first, second), (second, first)]:
@@ -111,7 +112,7 @@ def class_axis_of(logits: Logits, given: int | None) -> int:
 
 def _axis_of_last_layer(x: Tensor) -> int | None:
     """The axis along which the last layer wrote its outputs, if only a bias follows it."""
-    if (node := x.node) is None or x.facts.shape is None:
+    if (node := fused.unfused(x).node) is None or x.facts.shape is None:
         return None
     match node.op_type:
         case "Conv" | "ConvTranspose":

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnx_ops.errors import InputError
-from onnx_ops.graph.builder import Tensor, constant, op
+from onnx_ops.graph.builder import op
+from onnx_ops.graph.nodes import Tensor, constant
 from onnx_ops.training.arguments import require_count, require_number
 
 

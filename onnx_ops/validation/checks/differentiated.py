@@ -8,14 +8,14 @@ import onnx_ir as ir
 
 from onnx_ops.autodiff.manifest import Manifest
 from onnx_ops.graph.files.checks import every_node, label
-from onnx_ops.ops.framework.differentiation import DOMAIN
+from onnx_ops.graph.reading.importer import OWN_DOMAIN
 from onnx_ops.validation.model_under_test import Arrays
 from onnx_ops.validation.reference import Evaluator, NoReference
 from onnx_ops.validation.reference.steps import Step, Values
 
 
 class DifferentiatedFunction:
-    """sum(`of` * cotangent) at `feeds`, after `nudges` are added to the tensors that they name.
+    """The sum of outputs times cotangents at `feeds`, with `nudges` added to the named tensors.
 
     `outputs` has all of the file's outputs there, and so its gradients without float32 rounding.
     """
@@ -23,12 +23,15 @@ class DifferentiatedFunction:
     def __init__(
         self, evaluator: Evaluator, manifest: Manifest, feeds: Arrays, nudges: Arrays | None = None
     ) -> None:
-        self.evaluator, self.of = evaluator, evaluator.value(manifest.of)
-        self.cotangent = 1.0 if manifest.cotangent is None else feeds[manifest.cotangent]
+        self.evaluator = evaluator
+        self._cotangents = {
+            evaluator.value(of): 1.0 if name is None else feeds[name]
+            for of, name in manifest.cotangents.items()
+        }
         # A shift of zero makes even a scalar weight float64.
         shifts = dict.fromkeys(manifest.gradients, 0.0) | (nudges or {})
         self._shifts = {evaluator.value(name): shift for name, shift in shifts.items()}
-        self._steps = evaluator.needed([self.of])
+        self._steps = evaluator.needed(self._cotangents)
         outputs = list(evaluator.model.graph.outputs)
         forward = [value for step in self._steps for value in (*step.reads, *step.outputs)]
         self._values = evaluator.start(feeds, self._shifts)
@@ -43,7 +46,8 @@ class DifferentiatedFunction:
     def terms(self) -> Any:
         """The finite terms of the sum."""
         with np.errstate(all="ignore"):
-            return np.nan_to_num(self._values[self.of] * self.cotangent, posinf=0, neginf=0)
+            terms = [np.ravel(self._values[of] * g) for of, g in self._cotangents.items()]
+        return np.nan_to_num(np.concatenate(terms), posinf=0, neginf=0)
 
     def distance_from_output(self) -> dict[str, int]:
         """For each tensor, how many nodes run after the last one that reads it."""
@@ -64,12 +68,17 @@ class DifferentiatedFunction:
             if not stale.isdisjoint(step.reads) or not stale.isdisjoint(step.outputs):
                 steps.append(step)
                 stale.update(step.outputs)
-        self.evaluator.advance(steps, values, shifts, keep=[self.of], after=self._per_frame)
-        before, after = self._values[self.of], values[self.of]
-        if before.shape != after.shape:
-            return np.nan
-        with np.errstate(all="ignore"):
-            return float(np.sum((after - before) * self.cotangent, where=np.isfinite(before)))
+        self.evaluator.advance(
+            steps, values, shifts, keep=[*self._cotangents], after=self._per_frame
+        )
+        total = 0.0
+        for of, cotangent in self._cotangents.items():
+            before, after = self._values[of], values[of]
+            if before.shape != after.shape:
+                return np.nan
+            with np.errstate(all="ignore"):
+                total += float(np.sum((after - before) * cotangent, where=np.isfinite(before)))
+        return total
 
     def _per_frame(self, step: Step, values: Values) -> None:
         """`norm_by_times` divides a CTC gradient by the frame count, and leaves the loss alone."""
@@ -88,7 +97,7 @@ def _input(step: Step, index: int) -> ir.Value:
 
 
 def _is_normalised_ctc(node: ir.Node) -> bool:
-    is_ctc = node.domain == DOMAIN and node.op_type in ("warpctc", "warpctc_ragged")
+    is_ctc = node.domain == OWN_DOMAIN and node.op_type in ("warpctc", "warpctc_ragged")
     return is_ctc and bool(node.attributes.get_int("norm_by_times", 0))
 
 

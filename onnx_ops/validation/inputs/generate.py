@@ -1,7 +1,6 @@
 """Make valid inputs of chosen sizes."""
 
 import math
-import re
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
@@ -9,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_ops.errors import InputError, OnnxOpsError
+from onnx_ops.graph.shapes.symbols import BATCH_NAME
 from onnx_ops.validation.inputs.purposes import Purpose, purposes
 from onnx_ops.validation.model_under_test import Arrays, ModelUnderTest
 
@@ -17,7 +17,6 @@ MAX_GENERATED_ELEMENTS = 2**26
 # What a dynamic axis counts. "bounds" is the axis of offsets, one longer than the batch.
 AxisKind = Literal["batch", "bounds", "labels", "label rows", "extent"]
 Sizes = Mapping[str, int]
-_BATCH = re.compile(r"batch|^[bn]$|^bs$", re.IGNORECASE)
 
 
 class CannotGenerate(OnnxOpsError):
@@ -63,7 +62,9 @@ class Generator:
             return (
                 "label rows" if purpose.kind == "labels" and purpose.blank is not None else "extent"
             )
-        batches = [a for a in map(str, shape) if _BATCH.search(a) or self.axes.get(a) == "batch"]
+        batches = [
+            a for a in map(str, shape) if BATCH_NAME.search(a) or self.axes.get(a) == "batch"
+        ]
         if shape[index] == (batches or shape)[0]:
             return "batch"
         return "labels" if purpose.kind == "labels" and purpose.blank is not None else "extent"

@@ -9,9 +9,9 @@ import onnx_ir as ir
 
 from onnx_ops.autodiff.manifest import Manifest
 from onnx_ops.errors import InputError
+from onnx_ops.graph.reading.importer import OWN_DOMAIN
 from onnx_ops.ops import OPERATORS
-from onnx_ops.ops.framework.differentiation import DOMAIN
-from onnx_ops.training.losses.named import METADATA_KEY as LOSS_KEY
+from onnx_ops.training.forward_graph import METADATA_KEY as LOSS_KEY
 
 Kind = Literal["values", "fractions", "mask", "ids", "labels", "lengths", "offsets", "cotangent"]
 
@@ -65,8 +65,9 @@ def _loss(model: ir.Model) -> dict[str, Any]:
 def _purpose(model: ir.Model, value: ir.Value) -> Purpose:
     name, manifest = str(value.name), Manifest.read(model.metadata_props)
     outputs = {output.name for output in model.graph.outputs}
-    if manifest is not None and name == manifest.cotangent and manifest.of in outputs:
-        return Purpose("cotangent", manifest.of)
+    for of, cotangent in ({} if manifest is None else manifest.cotangents).items():
+        if name == cotangent and of in outputs:
+            return Purpose("cotangent", of)
     if (stem := re.sub(r"_grad(_\d+)?$", "", name)) != name and stem in outputs:
         return Purpose("cotangent", stem)
     if not isinstance(value.type, ir.TensorType):
@@ -90,7 +91,7 @@ def _uses(value: ir.Value) -> tuple[list[str], int | None, int | None]:
     slots, limits, blank, pending = [], [], None, [value]
     while pending:
         for node, index in pending.pop().uses():
-            if node.domain == DOMAIN and (operator := OPERATORS.get(node.op_type)) is not None:
+            if node.domain == OWN_DOMAIN and (operator := OPERATORS.get(node.op_type)) is not None:
                 slots += [slot.name for slot in operator.inputs[index : index + 1]]
                 blank = _integer(node, "blank", blank)
             elif node.op_type in ("RNN", "GRU", "LSTM"):

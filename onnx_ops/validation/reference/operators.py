@@ -5,13 +5,13 @@ from typing import Any
 
 import onnx_ir as ir
 
+from onnx_ops.graph.reading.importer import OWN_DOMAIN
 from onnx_ops.ops import OPERATORS
-from onnx_ops.ops.framework.differentiation import DOMAIN
 
 
 def operator_reference(node: ir.Node, attrs: Mapping[str, Any]) -> Callable[..., Any] | None:
     """The node's body is not read, so a body that was changed differs from this."""
-    if node.domain != DOMAIN or (operator := OPERATORS.get(node.op_type)) is None:
+    if node.domain != OWN_DOMAIN or (operator := OPERATORS.get(node.op_type)) is None:
         return None
 
     def run(*inputs: Any) -> tuple[Any, ...]:

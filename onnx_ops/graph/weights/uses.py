@@ -4,9 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from enum import Enum, auto
 
-from onnx_ops.autodiff.registry import QUANTISERS, ZERO_GRADIENT
-from onnx_ops.graph.builder import Tensor
-from onnx_ops.graph.nodes import Node, ancestors
+from onnx_ops.graph.activity import useful_tensors
+from onnx_ops.graph.nodes import Node, Tensor, ancestors, made_since, next_serial, with_nested
+from onnx_ops.graph.reading import fused
+from onnx_ops.graph.schemas import REARRANGING
+from onnx_ops.graph.scopes import current_scope, setting
 
 
 class Use(Enum):
@@ -37,10 +39,6 @@ _USES = _table(
     ("NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss STFT", Use.SETTING, [2]),
     ("Range", Use.SETTING, [0, 1, 2]),
 )
-# Their result is their first input, rearranged, so it has the role that their result has.
-_REARRANGING = frozenset(
-    "Identity Cast CastLike Reshape Flatten Squeeze Unsqueeze Transpose Expand Tile Slice".split()
-)
 
 
 def _use(node: Node, index: int) -> Use:
@@ -50,48 +48,24 @@ def _use(node: Node, index: int) -> Use:
     return _USES.get((node.op_type, index), Use.OPERAND)
 
 
-def _with_nested(nodes: Iterable[Node]) -> Iterator[Node]:
-    for node in nodes:
-        for body in node.bodies:
-            yield from _with_nested(body.nodes)
-        yield node
-
-
 def find_uses(outputs: Iterable[Tensor]) -> dict[Tensor, set[Use]]:
-    """Each role in which `outputs` use a tensor."""
+    """Each way in which `outputs` use a tensor."""
     found: dict[Tensor, set[Use]] = defaultdict(set)
-    for node in reversed(list(_with_nested(ancestors(outputs)))):
+    for node in reversed(list(_unfused(with_nested(ancestors(outputs))))):
         for index, source in enumerate(node.inputs):
             if source is not None:
-                inherits = index == 0 and node.op_type in _REARRANGING
+                inherits = index == 0 and node.op_type in REARRANGING
                 found[source] |= found[node.output] if inherits else {_use(node, index)}
     return found
 
 
-def upstream(outputs: Iterable[Tensor], *, through_settings: bool = True) -> set[Tensor]:
-    """The tensors with which `outputs` vary smoothly, or would but for a quantiser."""
-    found: set[Tensor] = set()
-    pending = list(outputs)
-    while pending:
-        tensor = pending.pop()
-        if tensor in found:
-            continue
-        found.add(tensor)
-        if (node := tensor.node) is None or not _passes_gradient(node, tensor):
-            continue
-        pending += [output for body in node.bodies for output in body.outputs]
-        pending += [
-            source
-            for index, source in enumerate(node.inputs)
-            if source is not None
-            and (through_settings or _use(node, index) not in (Use.SETTING, Use.STATISTIC))
-        ]
-    return found
+def _unfused(nodes: Iterable[Node]) -> Iterator[Node]:
+    for node in nodes:
+        with setting(current_scope, node.scope):
+            since, restated = next_serial(), fused.lower(node, len(node.outputs))
+        yield from [node] if restated is None else made_since(restated, since)
 
 
-def _passes_gradient(node: Node, output: Tensor) -> bool:
-    if (node.domain, node.op_type) in ZERO_GRADIENT:
-        return False
-    if output.is_float or output.facts.dtype is None:
-        return True
-    return node.op_type in QUANTISERS or node.op_type.endswith("Integer")
+def learnt_by(outputs: Iterable[Tensor]) -> set[Tensor]:
+    """The tensors that `outputs` vary smoothly with, other than as a setting or a statistic."""
+    return useful_tensors(outputs, lambda *slot: _use(*slot) not in (Use.SETTING, Use.STATISTIC))

@@ -10,12 +10,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
+from onnx_ops.data.batches import BatchFormat
 from onnx_ops.errors import InputError
 from onnx_ops.graph.files.arrays import read_npz
-from onnx_ops.graph.files.models import FilePath, naming
+from onnx_ops.graph.files.models import FilePath
+from onnx_ops.graph.shapes.symbols import BATCH_NAME
 from onnx_ops.graph.shapes.tensor_info import Array
-from onnx_ops.training.batches import BatchFormat, conformed
-from onnx_ops.training.losses.layout import BATCH_NAME
 
 _DEFAULT_BATCH_SIZE = 32
 
@@ -38,7 +38,7 @@ class Dataset:
         inputs = wanted.inputs
         axes = {str(x.name): _sample_axis(x) for x in inputs if x.shape is None or len(x.shape)}
         freed = [_any_batch_size(x, axes.get(str(x.name))) for x in inputs]
-        arrays = conformed(read_npz(path), freed, str(path))
+        arrays = replace(wanted, inputs=freed).conformed(read_npz(path), str(path))
         axes = {name: axis for name, axis in axes.items() if name in arrays and arrays[name].ndim}
         counts = {name: arrays[name].shape[axis] for name, axis in axes.items()}
         if len(set(counts.values())) > 1:
@@ -46,8 +46,6 @@ class Dataset:
             raise InputError(f"the numbers of samples differ: {listed}", node=str(path))
         if not any(counts.values()):
             raise InputError("it has no samples", node=str(path))
-        with naming(str(path)):
-            wanted.check_labels(arrays)
         sizes = (x.shape[axes[x.name]] for x in inputs if x.name in axes and x.shape is not None)
         fixed = next((size for size in sizes if isinstance(size, int)), None)
         if fixed is not None and batch_size not in (None, fixed):

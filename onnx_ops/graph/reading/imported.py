@@ -1,0 +1,48 @@
+"""A model as the importer returns it."""
+
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from onnx_ops.graph.nodes import Tensor
+from onnx_ops.graph.schemas import BASE_OPSET
+
+
+@dataclass
+class Imported:
+    """A model as tensors.
+
+    `tensors` has every named value of the main graph, and the stored ones of its subgraphs.
+    `stored` gives the value in `source` behind each initializer and Constant node. Their keys are
+    the file's names, and the tensors' own names have `prefix` in front.
+    """
+
+    source: ir.Model
+    prefix: str = ""
+    inputs: list[Tensor] = field(default_factory=list)
+    outputs: dict[str, Tensor] = field(default_factory=dict)
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    stored: dict[str, ir.Value] = field(default_factory=dict)
+
+    @property
+    def everything(self) -> list[Tensor]:
+        return [*self.outputs.values(), *self.tensors.values()]
+
+    @property
+    def prefixed_outputs(self) -> dict[str, Tensor]:
+        return {self.prefix + name: tensor for name, tensor in self.outputs.items()}
+
+    def find(self, name: str) -> Tensor | None:
+        """The tensor of this name, or the weight of this alias."""
+        if name in self.tensors:
+            return self.tensors[name]
+        origins = ((x, x.origin) for x in self.tensors.values() if x.origin is not None)
+        return next((x for x, origin in origins if self.prefix + name in origin.aliases), None)
+
+    @property
+    def opset(self) -> int:
+        return max(
+            BASE_OPSET,
+            self.source.opset_imports.get("", 0),
+            self.source.opset_imports.get("ai.onnx", 0),
+        )

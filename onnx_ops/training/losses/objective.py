@@ -1,0 +1,48 @@
+"""What a loss adds to a graph, and the arithmetic that the losses share."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from onnx_ops.errors import InputError
+from onnx_ops.graph.builder import op
+from onnx_ops.graph.nodes import Size, Tensor, as_tensor
+from onnx_ops.graph.shapes.tensor_info import Array
+
+# A metric's numerator and denominator in one batch.
+Fraction = tuple[Tensor, Size]
+
+
+@dataclass(frozen=True)
+class Objective:
+    """A scalar to minimise, with the inputs that it adds to the model's.
+
+    `value` is a mean over `count`, and the sum of `terms` if there are any. `reports` are further
+    outputs of a step. `check` refuses the arrays of a data set that a step would fail on.
+    """
+
+    value: Tensor
+    inputs: Sequence[Tensor] = ()
+    count: Size = 1
+    metrics: dict[str, Callable[[], Fraction]] = field(default_factory=dict)
+    reports: dict[str, Tensor] = field(default_factory=dict)
+    terms: dict[str, Tensor] = field(default_factory=dict)
+    classes: int | None = None
+    check: Callable[[Mapping[str, Array]], None] | None = None
+
+
+def mean_of(total: Tensor, count: Size) -> Tensor:
+    """The mean of no terms is 0."""
+    divisor = as_tensor(count).astype(total.dtype)
+    return total / op.Where(divisor > 0, divisor, 1.0)
+
+
+def count_true(condition: Tensor) -> Tensor:
+    return condition.astype(np.int64).sum()
+
+
+def refuse_labels(labels: Array, wrong: Array, remedy: str) -> None:
+    if wrong.any():
+        index = np.argwhere(wrong)[0].tolist()
+        raise InputError(f"labels{index} is {labels[tuple(index)]}", remedy=remedy)
