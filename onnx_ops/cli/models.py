@@ -1,4 +1,4 @@
-"""The commands `grad` and `to-float32`."""
+"""`grad`."""
 
 from typing import Annotated
 
@@ -54,15 +54,3 @@ def grad(
     inputs = ", ".join(str(x.name) for x in result.graph.inputs if x.const_value is None)
     names = ", ".join(manifest.cotangents)
     say(f"Wrote {output}: {len(manifest.gradients)} gradients of {names}. Inputs: {inputs}")
-
-
-def to_float32(model: Model, output: Output, provider: LoadOn = None) -> None:
-    """Convert a float16 or bfloat16 model to float32, so that it can be differentiated."""
-    from onnx_ops.graph.files.models import refuse_overwrite
-    from onnx_ops.graph.files.precision import to_float32_ir
-
-    refuse_overwrite(output, model)
-    with about(model):
-        result = to_float32_ir(model)
-    write_model(result, output, provider)
-    say(f"Wrote {output}")
