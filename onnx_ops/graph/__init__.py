@@ -2,7 +2,8 @@
 
 from onnx_ops.graph.builder import input, op, vector, weight
 from onnx_ops.graph.control import call, cond, loop, scan, while_loop
-from onnx_ops.graph.files.models import ModelLike, atomic_write, load, save
+from onnx_ops.graph.files.atomic import atomic_write
+from onnx_ops.graph.files.models import ModelLike, load, save
 from onnx_ops.graph.helpers import arange, fails_if, full, guarded, reshape_like, zeros_like
 from onnx_ops.graph.nodes import Node, Size, Tensor, as_tensor, constant
 from onnx_ops.graph.reading.inclusion import ModelTensors, include

@@ -1,8 +1,6 @@
-"""Read models, and write files atomically."""
+"""Read and write models."""
 
 import os
-import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +10,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
 from onnx_ops.errors import InputError
+from onnx_ops.graph.files.atomic import atomic_write, check_writable
 from onnx_ops.graph.files.checks import MAX_NESTING, check_and_sort
 from onnx_ops.graph.files.stored_data import (
     check_readable,
@@ -129,21 +128,9 @@ def weight_bytes(model: ir.Model) -> int:
     return sum(t.nbytes for t in stored_tensors(model) if t.dtype != ir.DataType.STRING)
 
 
-def _check_writable(target: Path) -> None:
-    try:
-        if target.exists() and not target.is_file():
-            raise OSError(f"it is {'a folder' if target.is_dir() else 'not a regular file'}")
-        if not target.parent.is_dir():
-            raise OSError(f"there is no folder {target.parent}")
-        if not os.access(target if target.exists() else target.parent, os.W_OK):
-            raise OSError("it is read-only")
-    except OSError as error:
-        raise InputError(f"cannot write {target}: {error.strerror or error}") from error
-
-
 def refuse_overwrite(output: FilePath, model: ModelLike, *others: FilePath | None) -> None:
     """Before any work: `output` can be written, and is none of the files that are read."""
-    _check_writable(Path(output))
+    check_writable(Path(output))
     written = [path for path in (Path(output), Path(f"{output}.data")) if path.exists()]
     if not written:
         return
@@ -154,30 +141,6 @@ def refuse_overwrite(output: FilePath, model: ModelLike, *others: FilePath | Non
                 f"writing {output} would overwrite the input {source}",
                 remedy="Choose another output file",
             )
-
-
-@contextmanager
-def atomic_write(path: FilePath) -> Iterator[Path]:
-    """Yield a scratch path of the same name. What is written there replaces `path` on success.
-
-    Files written beside the scratch path, such as external data, move along with it.
-    """
-    target = Path(path)
-    _check_writable(target)
-    try:
-        with tempfile.TemporaryDirectory(prefix=".partial-", dir=target.parent) as folder:
-            yield Path(folder, target.name)
-            files = sorted(Path(folder).iterdir(), key=lambda file: file.name == target.name)
-            for file in files:  # a full disk may show only now, so nothing is replaced yet
-                _check_writable(target.parent / file.name)
-                with file.open("rb+") as written:
-                    os.fsync(written.fileno())
-                if target.is_file():
-                    shutil.copymode(target, file)
-            for file in files:
-                file.replace(target.parent / file.name)
-    except OSError as error:
-        raise InputError(f"cannot write {target}: {error.strerror or error}") from error
 
 
 def save(model: onnx.ModelProto | ir.Model, path: FilePath, *, external_data: bool = False) -> None:

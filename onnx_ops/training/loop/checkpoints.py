@@ -11,7 +11,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from onnx_ops.errors import InputError
-from onnx_ops.graph.files.models import FilePath, atomic_write, naming
+from onnx_ops.graph.files.atomic import atomic_write
+from onnx_ops.graph.files.models import FilePath, naming
 from onnx_ops.graph.files.stored_data import check_readable
 from onnx_ops.graph.shapes.tensor_info import Array, DType
 

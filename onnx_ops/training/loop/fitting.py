@@ -9,7 +9,7 @@ import numpy as np
 
 from onnx_ops.data.arrays import Dataset
 from onnx_ops.errors import InputError
-from onnx_ops.graph.files.models import atomic_write
+from onnx_ops.graph.files.atomic import atomic_write
 from onnx_ops.training.loop import checkpoints
 from onnx_ops.training.loop.trainer import Trainer
 

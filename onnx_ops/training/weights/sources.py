@@ -9,7 +9,8 @@ from typing import TypeVar
 import onnx
 
 from onnx_ops.errors import InputError
-from onnx_ops.graph.files.models import FilePath, ModelLike, atomic_write
+from onnx_ops.graph.files.atomic import atomic_write
+from onnx_ops.graph.files.models import FilePath, ModelLike
 from onnx_ops.training.weights.write_back import NewValues, SourceModel
 
 Models = ModelLike | Mapping[str, ModelLike]
