@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint corpus web test-corpus test-cuda bench
+.PHONY: demo test test-all lint corpus web test-corpus test-cuda bench
 
 # Each group of optional dependencies is installed on first use, and again if pyproject.toml changes.
 .PRECIOUS: $(VENV)/.has-%
@@ -17,6 +17,10 @@ demo: $(VENV)/.has-plot
 	$(BIN)/python -m export.demo
 
 test: $(VENV)/.has-test
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto -m "not slow" $(ARGS)
+
+# Also the slow tests.
+test-all: $(VENV)/.has-test
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto $(ARGS)
 
 lint: $(VENV)/.has-test $(VENV)/.has-lint

@@ -1,6 +1,6 @@
 import pytest
 
-from onnx_ops import ProviderError, runtime
+from onnx_ops import runtime
 from onnx_ops.autodiff.registry import USER_LOWERINGS, USER_RULES
 from onnx_ops.graph.overrides import FOREIGN_OUTPUTS, OVERRIDDEN
 from onnx_ops.ops import OPERATORS
@@ -10,6 +10,55 @@ from tests import corpus
 def pytest_addoption(parser):
     parser.addoption("--provider", choices=["cpu", "cuda"], default="cpu")
     parser.addoption("--full-corpus", action="store_true", help="also test the large real models")
+    parser.addoption("--no-skips", action="store_true", help="count each skipped test as failed")
+
+
+def pytest_configure(config):
+    for marker in (
+        "gpu: needs a GPU. Deselected unless --provider names one.",
+        "large: needs a large real model. Deselected without --full-corpus.",
+        "slow: left out of `make test`, and run by `make test-all`.",
+    ):
+        config.addinivalue_line("markers", marker)
+    if config.getoption("--no-skips"):
+        config.pluginmanager.register(_SkipsFail())
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_asked_for(item):
+        if item.get_closest_marker("gpu") and config.getoption("--provider") == "cpu":
+            return False
+        return config.getoption("--full-corpus") or not _is_large(item)
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_asked_for(item)])
+    items[:] = filter(is_asked_for, items)
+
+
+def _is_large(item):
+    """A test is marked so, or gets a large model's name as a parameter."""
+    given = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    names = [x for x in given if isinstance(x, str) and "corpus_model" in item.fixturenames]
+    return item.get_closest_marker("large") or any(name in corpus.LARGE for name in names)
+
+
+class _SkipsFail:
+    """Also for a module that skips as a whole, and for an expected failure."""
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self):
+        return self._failed_if_skipped((yield))
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_make_collect_report(self):
+        return self._failed_if_skipped((yield))
+
+    @staticmethod
+    def _failed_if_skipped(report):
+        if report.skipped:
+            reason = vars(report).pop("wasxfail", None)
+            reason = report.longrepr[2] if reason is None else f"expected to fail: {reason}"
+            report.outcome, report.longrepr = "failed", f"--no-skips forbids this. {reason}"
+        return report
 
 
 @pytest.fixture(autouse=True)
@@ -24,19 +73,14 @@ def _forget_what_the_test_registers():
 
 @pytest.fixture(scope="session")
 def provider(request):
-    try:
-        return runtime.device(request.config.getoption("--provider"))
-    except ProviderError as error:
-        pytest.skip(str(error))
+    return runtime.device(request.config.getoption("--provider"))
 
 
 @pytest.fixture(scope="session")
-def corpus_model(request):
+def corpus_model():
     """A function from a real model's name to its file. Its `case.npz` lies beside it."""
 
     def path_of(name):
-        if name in corpus.LARGE and not request.config.getoption("--full-corpus"):
-            pytest.skip("a large model: run `make test-corpus`")
         if not corpus.model_path(name).exists():
             pytest.skip("the real models are not built: run `make corpus`")
         return corpus.model_path(name)

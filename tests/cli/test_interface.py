@@ -12,7 +12,8 @@ NAMES = {
     onnx_ops: "GradientError GraphError InputError Loss OnnxOpsError Optimizer ProviderError "
     "Schedule Trainer Transform append_decoder export_op gradient operator parameters save session "
     "to_float32 train_step validate vjp",
-    onnx_ops.graph: "ModelLike ModelTensors Node Size Tensor arange as_tensor atomic_write build call cond "
+    onnx_ops.graph: "ModelLike ModelTensors Node Size Tensor arange as_tensor atomic_write build "
+    "call cond "
     "constant fails_if full guarded include input load loop op reshape_like save scan vector "
     "weight while_loop zeros_like",
     onnx_ops.autodiff: "backward gradients lowering vjp wanted",

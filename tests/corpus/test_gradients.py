@@ -53,6 +53,7 @@ def test_every_weight(name, corpus_model, provider):
 
 
 @pytest.mark.parametrize(("batch", "width"), [(2, 192), (1, 104)])
+@pytest.mark.slow
 def test_ctc_loss_on_the_published_recogniser(batch, width, corpus_model, provider):
     path = corpus_model("ppocrv4_rec")
     image = read_case(path)[0]["x"][:batch, :, :, :width]

@@ -26,6 +26,7 @@ def folder(tmp_path_factory):
         ("classifier", 100, "accuracy", (0, 0.4), (0.95, 1)),
     ],
 )
+@pytest.mark.slow
 def test_each_network_learns(folder, provider, name, steps, metric, before, after):
     (network, draw), rng = networks.NETWORKS[name], np.random.default_rng(0)
     trainer = onnx_ops.Trainer(

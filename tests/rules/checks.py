@@ -1,13 +1,27 @@
 """Hold a row's gradients against finite differences."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidGraph, RuntimeException
+from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as NoKernel
 
 import onnx_ops
 from tests.rules.differences import cotangent_for, mismatches, runner
+
+# How onnxruntime refuses float64: it has no kernel, the schema or the operator's function body
+# does not allow the type, or the kernel says so as it runs.
+NO_FLOAT64 = re.compile(
+    r"NOT_IMPLEMENTED : Could not find an implementation for"
+    r"|Type Error: Type 'tensor\(double\)' of input parameter .* is invalid"
+    r"|Type Error: Type parameter .* bound to different types .tensor.double. and tensor.float"
+    r"|(GRU|LSTM) operator does not support double yet"
+)
+# These spell float32 out in their own graphs.
+FLOAT32_ROWS = {"Loop-appending", "Loop-handed_on", "Scan-8", "SequenceMap"}
 
 
 def float_outputs(results):
@@ -74,9 +88,13 @@ def _in_float64(row):
         return replace(x, array=x.array.astype(np.float64)) if x.array.dtype == np.float32 else x
 
     double = row.with_operands(widened)
+    if row.name in FLOAT32_ROWS:
+        return None
     try:
         results = runner(double.model())(double.feeds())
-    except Exception:  # no kernel, or a type that the row fixes
+    except (Fail, InvalidGraph, NoKernel, RuntimeException) as error:
+        if not NO_FLOAT64.search(str(error)):
+            raise
         return None
     return None if float_outputs(results) else double
 

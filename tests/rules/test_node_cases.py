@@ -1,12 +1,27 @@
 """The onnx package's node cases. Those that only spell out a function body run from the module."""
 
+import pytest
+
 from tests.rules.node_cases import all_cases, verdict
 
+# Each gets an error that names its operator. Take a case out once it has a gradient.
+REFUSED = {
+    "test_ai_onnx_ml_array_feature_extractor",
+    "test_ai_onnx_ml_binarizer",
+    "test_ai_onnx_ml_tree_ensemble_set_membership",
+    "test_averagepool_1d_dilations_same_lower",
+    "test_averagepool_1d_dilations_same_upper",
+    "test_dynamicquantizelinear",
+    "test_dynamicquantizelinear_max_adjusted",
+    "test_dynamicquantizelinear_min_adjusted",
+    "test_dynamicquantizelinear_zero_input",
+}
 
-def test_nearly_all_are_right_and_none_is_wrong():
+
+@pytest.mark.slow
+def test_all_are_right_but_those_that_are_refused():
     cases = (case for case in all_cases() if "_expanded" not in case.name)
     verdicts = {case.name: found for case in cases if (found := verdict(case))}
     assert not {name: why for name, (kind, why) in verdicts.items() if kind == "wrong"}
-    right = sum(kind == "right" for kind, _ in verdicts.values())
+    assert {name for name, (kind, _) in verdicts.items() if kind == "refused"} == REFUSED
     assert len(verdicts) > 500
-    assert right >= 0.97 * len(verdicts)

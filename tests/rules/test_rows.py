@@ -17,8 +17,7 @@ def test_gradients_match_finite_differences(row):
         checks.check_second_derivatives(row)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
 def test_cuda_agrees_with_the_cpu(row, provider):
-    if provider != "cuda":
-        pytest.skip("needs a GPU: run `make test-cuda`")
     checks.check_on(provider, row)

@@ -89,6 +89,7 @@ def test_the_manual_shows_the_tested_loops(loop):
     assert loop.read_text("utf-8") in (ROOT / "docs/training.md").read_text("utf-8")
 
 
+@pytest.mark.slow
 def test_the_demo_learns(tmp_path, capsys):
     assert demo.main([str(tmp_path), "--steps", "80"]) == 0
     rows = [line.split() for line in capsys.readouterr().out.splitlines() if line.endswith("%")]

@@ -112,6 +112,7 @@ def test_the_recipe_learns_and_keeps_its_input(tmp_path, capsys, monkeypatch):
     assert run("tuned.onnx", {"x": x})["y"].argmax(2).tolist() == [[2, 0, 1, 0, 1]]
 
 
+@pytest.mark.slow
 def test_the_recipe_on_the_published_recogniser(corpus_model, tmp_path, capsys, provider):
     pytest.importorskip("sklearn")
     from export.digit_lines import write_lines

@@ -79,6 +79,7 @@ def test_our_operators_have_kernels(name):
         ("whisper_encoder", "mse"),
     ],
 )
+@pytest.mark.slow
 def test_backward_and_optimiser_nodes_have_kernels(corpus_model, name, loss):
     step = onnx_ops.train_step(corpus_model(name), loss=loss, clip_norm=5.0)
     assert not cpu_only_on_floats(step) - cpu_only_on_floats(corpus_model(name))
@@ -100,10 +101,9 @@ def test_the_table_can_be_regenerated(provider):
     assert first == cuda.kernel_table()["kernels"]["Relu"][0][0] and "float" in types["T"].split()
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("name", GRAPH_OPERATORS)
 def test_operators_on_the_gpu(provider, name):
-    if provider != "cuda":
-        pytest.skip("needs a GPU: run `make test-cuda`")
     operator = OPERATORS[name]
     attrs = {"context_length": 3} if "context_length" in operator.attributes else {}
     model = onnx_ops.export_op(name, grad=operator.differentiable, **attrs)

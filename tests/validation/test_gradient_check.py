@@ -164,16 +164,19 @@ def test_a_gradient_that_cannot_be_built_fails():
     assert failure.name == "gradients" and "Inverse" in failure.message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
-    "crnn deepspeech2 conformer unet ppocrv4_det minilm resnet50 wav2vec2 whisper_encoder".split(),
+    [
+        *"crnn deepspeech2 conformer unet minilm resnet50 wav2vec2 whisper_encoder".split(),
+        pytest.param("ppocrv4_det", marks=pytest.mark.large),
+    ],
 )
-def test_no_false_alarm_on_a_real_model(corpus_model, request, name):
-    if name == "ppocrv4_det" and not request.config.getoption("--full-corpus"):
-        pytest.skip("slow: run `make test-corpus`")
+def test_no_false_alarm_on_a_real_model(corpus_model, name):
     assert_clean(onnx_ops.validate(corpus_model(name), gradients=True, timeout=600))
 
 
+@pytest.mark.slow
 def test_one_scalar_of_the_ocr_model(corpus_model):
     """Its 222 tensors are all right but one, and only that is named."""
     model = onnx_ops.gradient(corpus_model("ppocrv4_rec"), loss="ctc")
