@@ -31,6 +31,14 @@ Of = Annotated[
 class LossOptions:
     """The flags that become the options of a `Loss`."""
 
+    reads: Annotated[
+        str | None,
+        typer.Option(
+            metavar="KIND",
+            help="What the output holds: logits, probabilities or log-probabilities. "
+            "Default: what the graph shows.",
+        ),
+    ] = None
     layout: Annotated[
         str | None,
         typer.Option(

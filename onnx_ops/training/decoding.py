@@ -9,6 +9,7 @@ from onnx_ops.graph.reading.importer import import_model
 from onnx_ops.graph.reading.inclusion import ModelTensors
 from onnx_ops.training.losses.ctc import ctc_frames
 from onnx_ops.training.losses.outputs import find_output
+from onnx_ops.training.losses.reading.scores import Scores
 
 
 def append_decoder(
@@ -16,6 +17,7 @@ def append_decoder(
     of: str | None = None,
     *,
     beam_width: int | None = None,
+    reads: str | None = None,
     blank: int = 0,
     layout: str | None = None,
     logits_lengths: str | None = None,
@@ -28,21 +30,21 @@ def append_decoder(
     """
     imported = import_model(model)
     tensors = ModelTensors(imported)
-    of, _ = find_output(tensors, of)
-    logits, frames, added_inputs, blank = ctc_frames(
-        tensors, of, layout, blank, logits_lengths, class_axis
-    )
+    of, output = find_output(tensors, of)
+    read = Scores.read(of, output, reads)
+    found = ctc_frames(tensors, read, layout, blank, logits_lengths, class_axis)
+    logits, frames, blank = found.scores, found.lengths, found.blank
     if beam_width is None:
         results = list(ops.ctc_greedy_decode(logits, frames, blank=blank))
     else:
-        found = ops.ctc_beam_search(logits, frames, blank=blank, beam_width=beam_width)
-        results = [best.squeeze(1) for best in found]
+        beams = ops.ctc_beam_search(logits, frames, blank=blank, beam_width=beam_width)
+        results = [best.squeeze(1) for best in beams]
     decoded = dict(zip(["tokens", "token_lengths", "scores"], results, strict=False))
     others = {name: tensor for name, tensor in imported.outputs.items() if name != of}
     if taken := sorted(decoded.keys() & others.keys()):
         raise InputError(f"the decoder needs the name {taken[0]!r}, which the model already uses")
     return build(
-        [*imported.inputs, *added_inputs],
+        [*imported.inputs, *found.inputs],
         decoded | others,
         opset=imported.opset,
         metadata=imported.source.metadata_props,

@@ -8,11 +8,15 @@ import onnx_ir as ir
 from onnx_ops.autodiff.gradient import collector_paused, gradient_model
 from onnx_ops.errors import InputError
 from onnx_ops.graph.files.models import ModelLike, to_proto
+from onnx_ops.graph.nodes import Tensor
 from onnx_ops.graph.reading.importer import import_model
 from onnx_ops.graph.reading.inclusion import ModelTensors
 from onnx_ops.graph.substitute import transform
 from onnx_ops.training.forward_graph import ForwardGraph, LossLike
 from onnx_ops.training.losses.outputs import find_output
+from onnx_ops.training.losses.reading.evidence import Survey
+from onnx_ops.training.losses.reading.probes import probe_of, with_probes
+from onnx_ops.training.losses.reading.scores import may_be_bypassed
 from onnx_ops.training.modes import in_training
 from onnx_ops.training.weights.parameters import Patterns, float_results, select, weights_behind
 
@@ -52,9 +56,14 @@ def gradient_ir(
         if len(names) > 1:
             raise InputError("a built-in loss reads one tensor", remedy="Make the loss a function")
         forward = ForwardGraph({"": imported}, loss, names[0])
+        if probed := _bypassed(forward, wrt):
+            imported = with_probes(imported, probed)
+            forward = ForwardGraph({"": imported}, loss, names[0])
         targets, metadata = {"loss": forward.objective.value}, forward.metadata
         inputs, outputs = forward.inputs(all_of_the_models=True), imported.outputs | forward.reports
-        chosen = select(forward.tensors, forward.weights, wrt, [*targets.values()])
+        probes = {name: _probe(imported.tensors[name]) for name in probed}
+        chosen = select(forward.tensors | probes, forward.weights, wrt, [*targets.values()])
+        outputs |= {name: imported.tensors[name] for name in probed}
         copy = forward.transform([*outputs.values(), *chosen.values()], {}, in_training)
     return gradient_model(
         inputs,
@@ -66,6 +75,21 @@ def gradient_ir(
         ir_version=imported.source.ir_version,
         metadata=metadata,
     )
+
+
+def _bypassed(forward: ForwardGraph, wrt: Patterns) -> list[str]:
+    """The model's tensors among `wrt` that the loss may compute around."""
+    if wrt is None:
+        return []
+    chosen = select(forward.tensors, forward.weights, wrt, [*forward.tensors.values()])
+    own, survey = forward.models[""].tensors, Survey()
+    return [name for name, x in chosen.items() if name in own and may_be_bypassed(x, survey)]
+
+
+def _probe(probed: Tensor) -> Tensor:
+    probe = probe_of(probed)
+    assert probe is not None
+    return probe
 
 
 def _listed(of: Names) -> Sequence[str | None]:

@@ -19,13 +19,15 @@ from onnx_ops.training.losses.objective import (
     mean_of,
     refuse_labels,
 )
-from onnx_ops.training.losses.outputs import Logits, logits_behind, logits_for
+from onnx_ops.training.losses.reading.log_arithmetic import finite
+from onnx_ops.training.losses.reading.scores import LOGITS, Scores
 
 
 def cross_entropy(
     model: ModelTensors,
     of: str,
     *,
+    reads: str | None,
     class_axis: int | None,
     ignore_index: int,
     label_smoothing: float,
@@ -33,14 +35,19 @@ def cross_entropy(
     soft_labels: bool,
 ) -> Objective:
     """`-log p` of each label's class, or its expectation under soft labels."""
-    logits = logits_for("cross-entropy", model[of])
-    scores, axis = logits.values, class_axis_of(logits, class_axis)
+    read = Scores.read(of, model[of], reads)
+    read.require_distribution("cross-entropy")
+    if not read.values.rank:
+        raise InputError(f"{of!r} is a scalar, so it has no classes")
+    axis = class_axis_of(read, class_axis)
+    scores = read.values if read.kind == LOGITS else read.log_p()
     if scores.shape[axis] == 1:
         raise InputError(f"{of!r} has one class, so cross-entropy is always 0", remedy="Use bce")
-    log_p, weights = op.LogSoftmax(scores, axis=axis), None
+    log_p = op.LogSoftmax(scores, axis=axis) if read.kind == LOGITS else scores
+    weights = None
     if class_weights is not None:
         weights = _one_for_each_class(class_weights, scores, axis)
-        log_p = log_p * weights.unsqueeze(*range(1, scores.rank - axis))
+        log_p = finite(log_p) * weights.unsqueeze(*range(1, scores.rank - axis))
     predicted = partial(op.ArgMax, axis=axis, keepdims=0)
     if soft_labels:
         given, shares = input_like("labels", scores)
@@ -53,7 +60,7 @@ def cross_entropy(
         def agreement() -> Fraction:
             return count_true(op.Equal(predicted(scores), predicted(shares))), count
 
-        return Objective(value, [given], count, {"accuracy": agreement})
+        return Objective(value, [given], count, {"accuracy": agreement}, reading=str(read))
 
     others = [other for other in range(scores.rank) if other != axis]
     given, labels = input_like("labels", scores, np.int64, others)
@@ -72,7 +79,13 @@ def cross_entropy(
     fixed = size if isinstance(size := scores.size(axis), int) else None
     check = None if fixed is None else partial(_check_labels, fixed, ignore_index)
     return Objective(
-        mean_of(total, count), [given], count, {"accuracy": hits}, classes=fixed, check=check
+        mean_of(total, count),
+        [given],
+        count,
+        {"accuracy": hits},
+        classes=fixed,
+        check=check,
+        reading=str(read),
     )
 
 
@@ -103,33 +116,53 @@ def _fractions_like(x: Tensor, count: Size) -> tuple[Tensor, Tensor, Tensor]:
     return given, targets, guarded(as_tensor(count), outside, "targets must be from 0 to 1")
 
 
-def bce(model: ModelTensors, of: str) -> Objective:
+def bce(model: ModelTensors, of: str, *, reads: str | None) -> Objective:
     """`-t log p - (1 - t) log(1 - p)` for each element."""
-    z = logits_for("bce", model[of]).values
-    given, targets, count = _fractions_like(z, op.Size(z))
-    # This is log(1 + exp(z)) whatever the shift is, so Relu's kink at 0 cancels in the gradient.
-    shift = op.Relu(z)
-    terms = shift - z * targets + op.Log(op.Exp(-shift) + op.Exp(z - shift))
+    read = Scores.read(of, model[of], reads)
+    if read.evidence.is_direct and read.evidence.is_distribution and not read.is_stated:
+        raise InputError(
+            "bce does not fit a model that ends in this",
+            node=str(read.evidence.source),
+            remedy=f"Use cross-entropy, `of` to name the logits, or --reads {read.kind}",
+        )
+    if (z := read.logits(of_softmax=False)) is not None:
+        given, targets, count = _fractions_like(z, op.Size(z))
+        # Any shift gives log(1 + exp(z)), so the kink of Relu cancels in the gradient.
+        shift = op.Relu(z)
+        terms = shift - z * targets + op.Log(op.Exp(-shift) + op.Exp(z - shift))
+        is_positive = z > 0
+    else:
+        log_p, log_q = read.log_p_and_log_of_the_rest()
+        given, targets, count = _fractions_like(log_p, op.Size(log_p))
+        terms, is_positive = (targets - 1) * log_q - targets * log_p, log_p > log_q
 
     def accuracy() -> Fraction:
-        return count_true(op.Equal(z > 0, targets > 0.5)), count
+        return count_true(op.Equal(is_positive, targets > 0.5)), count
 
-    return Objective(mean_of(terms.sum(), count), [given], count, {"accuracy": accuracy})
+    value = mean_of(terms.sum(), count)
+    return Objective(value, [given], count, {"accuracy": accuracy}, reading=str(read))
 
 
-def dice(model: ModelTensors, of: str, *, class_axis: int | None, smooth: float) -> Objective:
+def dice(
+    model: ModelTensors, of: str, *, reads: str | None, class_axis: int | None, smooth: float
+) -> Objective:
     """`1 - (2 sum(p t) + smooth) / (sum(p) + sum(t) + smooth)` for each sample, and each class."""
-    logits = logits_behind(model[of])
-    scores, activation = logits.values, logits.activation and logits.activation.op_type
-    if scores.rank < 2:
-        raise InputError(f"dice needs a batch axis and at least one more, but {of!r} is {scores}")
-    kept, p = {0}, op.Sigmoid(scores)
-    if activation not in (None, "Sigmoid") or class_axis is not None:
-        axis = class_axis_of(Logits(scores) if activation == "Sigmoid" else logits, class_axis)
-        kept.add(axis)
-        if activation != "Sigmoid" and scores.shape[axis] != 1:
-            p = op.Softmax(scores, axis=axis)
+    read = Scores.read(of, model[of], reads)
+    if (x := read.values).rank < 2:
+        raise InputError(f"dice needs a batch axis and at least one more, but {of!r} is {x}")
+    has_classes = read.evidence.is_distribution or class_axis is not None
+    axis = class_axis_of(read, class_axis) if has_classes else None
+    if axis == 0:
+        raise InputError("dice takes axis 0 to be the batch, so it cannot hold the classes")
+    reading = str(read)
+    if read.kind != LOGITS:
+        p = read.probabilities()
+    elif axis is None or x.shape[axis] == 1:
+        p, reading = op.Sigmoid(x), f"{reading} of a sigmoid"
+    else:
+        p, reading = op.Softmax(x, axis=axis), f"{reading} of a softmax"
+    kept = [0] if axis is None else [0, axis]
     given, targets, count = _fractions_like(p, count_of(map(p.size, kept)))
-    summed = [axis for axis in range(p.rank) if axis not in kept]
+    summed = [other for other in range(p.rank) if other not in kept]
     overlap = (2 * (p * targets).sum(summed) + smooth) / ((p + targets).sum(summed) + smooth)
-    return Objective(mean_of((1 - overlap).sum(), count), [given], count)
+    return Objective(mean_of((1 - overlap).sum(), count), [given], count, reading=reading)

@@ -1,6 +1,7 @@
 """The CTC loss of a model's output."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -21,22 +22,36 @@ from onnx_ops.training.losses.objective import (
     mean_of,
     refuse_labels,
 )
-from onnx_ops.training.losses.outputs import find_tensor, logits_for
+from onnx_ops.training.losses.outputs import find_tensor
+from onnx_ops.training.losses.reading.log_arithmetic import log_sum
+from onnx_ops.training.losses.reading.scores import Scores
+
+
+@dataclass(frozen=True)
+class Frames:
+    """`scores` is [frames, batch, classes]. `inputs` are those that `lengths` adds to the graph."""
+
+    scores: Tensor
+    are_logits: bool
+    lengths: Tensor
+    inputs: list[Tensor]
+    blank: int
 
 
 def ctc(
     model: ModelTensors,
     of: str,
     *,
+    reads: str | None,
     layout: str | None,
     blank: int,
     logits_lengths: str | None,
     class_axis: int | None,
 ) -> Objective:
     """The mean over the batch of each sample's negative log-likelihood."""
-    scores, frames, optional, blank = ctc_frames(
-        model, of, layout, blank, logits_lengths, class_axis
-    )
+    read = Scores.read(of, model[of], reads)
+    found = ctc_frames(model, read, layout, blank, logits_lengths, class_axis)
+    scores, frames, blank = found.scores, found.lengths, found.blank
     batch = scores.size(1)
     rows = batch if isinstance(batch, int) else Symbol("batch")
     labels = Tensor(TensorInfo(np.dtype(np.int64), (rows, Symbol("label_length"))), name="labels")
@@ -45,6 +60,9 @@ def ctc(
     repeats = op.Equal(labels[:, 1:], labels[:, :-1])
     repeats &= arange(labels.size(1))[1:] < lengths[:, None]
     needed = lengths + repeats.astype(np.int64).sum(1)
+    if not found.are_logits:  # warpctc normalises each frame, which the model's output is not
+        counted = (arange(scores.size(0))[:, None] < frames) & (frames >= needed)
+        losses = losses.squeeze(1) - op.Where(counted, log_sum(scores, [2], False), 0.0).sum(0)
 
     def error_rate() -> Fraction:
         tokens, counts = ops.ctc_greedy_decode(scores, frames, blank=blank)
@@ -53,37 +71,43 @@ def ctc(
     classes = size if isinstance(size := scores.size(2), int) else None
     return Objective(
         mean_of(losses.sum(), batch),
-        [labels, given, *optional],
+        [labels, given, *found.inputs],
         batch,
         {"error_rate": error_rate},
         {"too_short": count_true(frames < needed)},
         classes=classes,
         check=None if classes is None else partial(_check_labels, classes, blank),
+        reading=str(read),
     )
 
 
 def ctc_frames(
     model: ModelTensors,
-    of: str,
+    read: Scores,
     layout: str | None,
     blank: int,
     logits_lengths: str | None,
     class_axis: int | None,
-) -> tuple[Tensor, Tensor, list[Tensor], int]:
-    """Logits as [frames, batch, classes], their lengths, any input for those, and the blank."""
-    logits = logits_for("ctc", model[of])
-    class_axis = class_axis_of(logits, class_axis) if model[of].rank == 3 else None
-    scores = time_first(model, of, logits.values, layout, class_axis)
+) -> Frames:
+    """The logits behind `read` if there are any, and else its log-probabilities."""
+    read.require_distribution("ctc")
+    class_axis = class_axis_of(read, class_axis) if read.values.rank == 3 else None
+    logits = read.logits(of_softmax=True)
+    if read.is_stated and read.evidence.is_direct and not read.evidence.axes:
+        logits = None  # its softmax is not that of one frame
+    are_logits = logits is not None
+    scores = read.log_p() if logits is None else logits
+    scores = time_first(model, read.name, scores, layout, class_axis)
     if isinstance(classes := scores.shape[2], int):
         if not -classes <= blank < classes:
             raise InputError(f"the blank is {blank}, but the model has {classes} classes")
         blank %= classes
     if logits_lengths is None:
         optional, frames = _optional_lengths(scores.size(1), scores.size(0))
-        return scores, frames, [optional], blank
+        return Frames(scores, are_logits, frames, [optional], blank)
     if (lengths := find_tensor(model, logits_lengths)).is_float or lengths.rank != 1:
         raise InputError(f"`logits_lengths` must be a vector of integers, not {lengths}")
-    return scores, lengths.astype(np.int64), [], blank
+    return Frames(scores, are_logits, lengths.astype(np.int64), [], blank)
 
 
 def _optional_lengths(batch: Size, frames: Size) -> tuple[Tensor, Tensor]:

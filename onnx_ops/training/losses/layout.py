@@ -12,7 +12,7 @@ from onnx_ops.graph.nodes import Tensor, ancestors
 from onnx_ops.graph.reading import fused
 from onnx_ops.graph.reading.inclusion import ModelTensors
 from onnx_ops.graph.shapes.symbols import BATCH_NAME, Dim, Symbol
-from onnx_ops.training.losses.outputs import Logits
+from onnx_ops.training.losses.reading.scores import Scores
 
 LAYOUTS = ("batch-first", "time-first")
 
@@ -79,22 +79,23 @@ def _members(size: Dim) -> frozenset[Dim]:
     return size.broadcast_of if isinstance(size, Symbol) else frozenset([size])
 
 
-def class_axis_of(logits: Logits, given: int | None) -> int:
+def class_axis_of(scores: Scores, given: int | None) -> int:
     """The axis of the classes: the softmax's, else `given`, else the only one that fits."""
-    x = logits.values
+    x, evidence = scores.values, scores.evidence
     if given is not None and not -x.rank <= given < x.rank:
         raise InputError(f"the class axis is {given}, but the output has {x.rank} axes")
-    if logits.activation is not None:
-        if logits.class_axis is None:
-            raise InputError(
-                "it does not normalise one whole axis of the output",
-                node=str(logits.activation),
-                remedy="Name the logits with `of`",
-            )
-        if given is not None and given % x.rank != logits.class_axis:
-            cause = f"it runs along axis {logits.class_axis} of the output, not {given}"
-            raise InputError(cause, node=str(logits.activation))
-        return logits.class_axis
+    if len(evidence.axes) == 1:
+        own = min(evidence.axes) % x.rank
+        if given is not None and given % x.rank != own:
+            cause = f"it runs along axis {own} of the output, not {given}"
+            raise InputError(cause, node=str(evidence.source))
+        return own
+    if evidence.is_direct and evidence.is_distribution and not scores.is_stated:
+        raise InputError(
+            "it does not normalise one whole axis of the output",
+            node=str(evidence.source),
+            remedy="Name the logits with `of`",
+        )
     if given is not None:
         return given % x.rank
     if x.rank in (1, 2):

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 
 from onnx_ops.errors import InputError, suggest
 from onnx_ops.graph.nodes import Tensor
@@ -12,6 +12,7 @@ from onnx_ops.training.losses import classification, regression
 from onnx_ops.training.losses.ctc import ctc
 from onnx_ops.training.losses.objective import Objective
 from onnx_ops.training.losses.outputs import as_scalar, find_output
+from onnx_ops.training.losses.reading.scores import check_kind
 
 # Each takes a model and the name of its output. Its other parameters are options of `Loss`.
 LOSSES: dict[str, Callable[..., Objective]] = {
@@ -31,6 +32,8 @@ class Loss:
 
     Args:
         name: ctc, cross-entropy, bce, dice, mse, l1, huber, or a scalar of the model.
+        reads: For ctc, cross-entropy, bce and dice, what the tensor holds: "logits",
+            "probabilities" or "log-probabilities". By default, what the graph shows.
         layout: For ctc, "batch-first" or "time-first", if the graph does not show it.
         blank: For ctc, the blank's class. -1 is the last.
         logits_lengths: For ctc, a tensor of the model that holds each sample's number of frames.
@@ -44,6 +47,7 @@ class Loss:
     """
 
     name: str
+    reads: str | None = field(default=None, kw_only=True)
     layout: str | None = field(default=None, kw_only=True)
     blank: int = field(default=0, kw_only=True)
     logits_lengths: str | None = field(default=None, kw_only=True)
@@ -63,6 +67,7 @@ class Loss:
         for option in fields(self)[1:]:
             if getattr(self, option.name) != option.default and option.name not in self._options():
                 raise InputError(f"the loss {self.name!r} has no option `{option.name}`")
+        check_kind(self.reads)
         if not 0 <= self.label_smoothing <= 1:
             raise InputError(f"`label_smoothing` must be from 0 to 1, not {self.label_smoothing}")
         if self.soft_labels and self.ignore_index != Loss.ignore_index:
@@ -83,7 +88,9 @@ def objective_of(loss: Loss, model: ModelTensors, of: str | None) -> Objective:
         raise InputError(f"the loss {loss.name!r} is called on one model, not on {model!r:.60}")
     if loss.name in LOSSES:
         options = {name: getattr(loss, name) for name in loss._options()}
-        return LOSSES[loss.name](model, find_output(model, of)[0], **options)
+        name, _ = find_output(model, of)
+        objective = LOSSES[loss.name](model, name, **options)
+        return replace(objective, reading=objective.reading or f"{name!r} as it is")
     if loss.name not in model:
         remedy = f"Use {', '.join(LOSSES)}, or the name of a scalar output"
         remedy = suggest(loss.name, [*LOSSES, *model]) or remedy

@@ -20,6 +20,7 @@ class Objective:
 
     `value` is a mean over `count`, and the sum of `terms` if there are any. `reports` are further
     outputs of a step. `check` refuses the arrays of a data set that a step would fail on.
+    `reading` says which tensor the loss reads, and as what.
     """
 
     value: Tensor
@@ -30,6 +31,7 @@ class Objective:
     terms: dict[str, Tensor] = field(default_factory=dict)
     classes: int | None = None
     check: Callable[[Mapping[str, Array]], None] | None = None
+    reading: str | None = None
 
 
 def mean_of(total: Tensor, count: Size) -> Tensor:
