@@ -49,5 +49,5 @@ def _type(kind: ir.TypeProtocol) -> str:
 def _shape(shape: ir.Shape | None) -> str:
     if shape is None:
         return "None"
-    dims = (str(dim) if isinstance(dim, int) else f"SymbolicDim({dim.value})" for dim in shape)
+    dims = (str(dim) if isinstance(dim, int) else f"SymbolicDim({dim.value!r})" for dim in shape)
     return f"Shape([{', '.join(dims)}])"
