@@ -1,5 +1,6 @@
 """Gradients, fine-tuning and sequence operators for ONNX files, on stock onnxruntime."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +26,10 @@ if TYPE_CHECKING:
     from onnx_ops.training.step import train_step as train_step
     from onnx_ops.training.weights.parameters import parameters as parameters
     from onnx_ops.validation.validate import validate as validate
+
+# Importing onnxruntime otherwise starts a telemetry thread, which it joins at exit. A forked child
+# lacks that thread, so it would hang or crash there.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # Names load on first use, so that `onnx-ops --help` need not import onnx or onnxruntime.
 _HOMES = {
