@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 TESTS = """
 import pytest
 
@@ -20,6 +22,7 @@ def test_large_by_name(corpus_model, name): assert False
 """
 
 
+@pytest.mark.slow
 def test_no_skips_fails_each_kind_of_skip_but_no_deselection(tmp_path):
     (tmp_path / "test_a.py").write_text(TESTS)
     (tmp_path / "test_b.py").write_text("import pytest\npytest.importorskip('absent_module')")

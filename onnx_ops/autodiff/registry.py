@@ -2,7 +2,7 @@
 
 The first of these that a node has is used:
 
-1. the user's rule or lowering;
+1. the user's rule, or else the user's lowering;
 2. the node's custom VJP, which a rewrite gave it;
 3. our rule;
 4. our lowering, or the restatement of a fused operator;

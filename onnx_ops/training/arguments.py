@@ -1,6 +1,8 @@
-"""Check the numbers that configure training."""
+"""Check the numbers and functions that configure training."""
 
+import inspect
 import math
+from collections.abc import Callable
 from numbers import Integral, Real
 
 from onnx_ops.errors import InputError
@@ -19,3 +21,15 @@ def require_number(
 def require_count(name: str, value: object, least: int = 1) -> None:
     if not isinstance(value, Integral) or int(value) < least:
         raise InputError(f"`{name}` must be a whole number, at least {least}, not {value!r}")
+
+
+def require_parameters(function: Callable[..., object], count: int, complaint: str) -> None:
+    """A user's function can be called with `count` arguments."""
+    try:
+        signature = inspect.signature(function)
+    except ValueError:  # one that is built in
+        return
+    try:
+        signature.bind(*range(count))
+    except TypeError:
+        raise InputError(f"{complaint}, not {signature}") from None

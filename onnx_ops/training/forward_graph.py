@@ -11,9 +11,10 @@ from onnx_ops.errors import InputError
 from onnx_ops.graph.control import conflict
 from onnx_ops.graph.nodes import Tensor, leaves, made_since, next_serial
 from onnx_ops.graph.reading.imported import Imported
-from onnx_ops.graph.reading.inclusion import ModelTensors
+from onnx_ops.graph.reading.inclusion import ModelTensors, UnknownTensorError
 from onnx_ops.graph.substitute import Copier, Rewrite, transform
 from onnx_ops.graph.writing.serialize import build_ir
+from onnx_ops.training.arguments import require_parameters
 from onnx_ops.training.losses.functions import LossFunction, objective_of_result
 from onnx_ops.training.losses.loss import Loss, objective_of
 from onnx_ops.training.weights.parameters import float_results, weights_behind
@@ -21,6 +22,11 @@ from onnx_ops.training.weights.parameters import float_results, weights_behind
 METADATA_KEY = "onnx_ops.loss"
 
 LossLike = str | Loss | LossFunction
+
+
+class _ModelsByKey(dict[str, ModelTensors]):
+    def __missing__(self, key: str) -> ModelTensors:
+        raise UnknownTensorError(f"there is no model {key!r}", remedy=f"Use {', '.join(self)}")
 
 
 class ForwardGraph:
@@ -47,7 +53,8 @@ class ForwardGraph:
         else:
             if of is not None:
                 raise InputError("the loss is a function, so `of` has no use")
-            result = self.loss(views.get("", views))
+            require_parameters(self.loss, 1, "a loss function takes one argument, the model")
+            result = self.loss(views.get("", _ModelsByKey(views)))
             self.objective = objective_of_result(result, {*self.tensors.values()})
         value = self.objective.value
         results = [value, *(x for model in models.values() for x in float_results(model))]

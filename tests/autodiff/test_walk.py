@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import onnx_ops
-from onnx_ops import GradientError, graph
+from onnx_ops import GradientError, InputError, graph
 from onnx_ops.autodiff import gradients
 from onnx_ops.graph import op
 
@@ -179,3 +179,30 @@ def test_versions_are_ours_or_the_models_own_if_newer(given, written):
     model.ir_version = given[0]
     result = onnx_ops.gradient(model)
     assert (result.ir_version, result.opset_import[0].version) == written
+
+
+def test_several_outputs_each_get_a_cotangent_and_their_gradients_add():
+    model = parse("h = Mul(x, w) y = Mul(h, h) z = Neg(x)", outputs="float[n,2] y, float[n,2] z")
+    result, w = onnx_ops.gradient(model, of=["y", "z", "h"], wrt=["x", "w"]), np.array([2, 3])
+    results = run(result, x=X, y_grad=X, z_grad=X + 1, h_grad=X + 2)
+    at_h = 2 * X * w * X + X + 2
+    np.testing.assert_allclose(results["x_grad"], at_h * w - (X + 1), rtol=1e-6)
+    np.testing.assert_allclose(results["w_grad"], (at_h * X).sum(0), rtol=1e-6)
+    report = onnx_ops.validate(result)
+    assert report.ok, report
+    assert any(check.name == "gradients" and check.status == "passed" for check in report.checks)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"of": []}, "a name or a list"),
+        ({"of": ["y", 1]}, "a name or a list"),
+        ({"of": ["y", "y"]}, "twice"),
+        ({"of": ["y", "absent"]}, "'absent'"),
+        ({"of": ["y", "h"], "loss": "mse"}, "reads one tensor"),
+    ],
+)
+def test_a_bad_list_of_outputs(arguments, message):
+    with pytest.raises(InputError, match=message):
+        onnx_ops.gradient(parse("h = Mul(x, w) y = Mul(h, h)"), **arguments)

@@ -68,6 +68,7 @@ def mutated(model, rng):
     return model.SerializeToString()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SEEDS)
 def test_mutants(cli, name):
     original, statuses = SEEDS[name]().SerializeToString(), set()

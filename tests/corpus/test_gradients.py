@@ -11,6 +11,10 @@ torch = pytest.importorskip("torch")
 from tests.corpus.torch_reference import TorchGraph  # noqa: E402
 
 
+def _slow_if_published(name):
+    return pytest.param(name, marks=[pytest.mark.slow] * name.startswith("ppocr"))
+
+
 def read_case(path):
     with np.load(path.with_name("case.npz")) as case:
         feeds = {key.removeprefix("in/"): case[key] for key in case if key.startswith("in/")}
@@ -40,7 +44,7 @@ def assert_close(errors):
     assert errors[worst] < 2e-2, worst
 
 
-@pytest.mark.parametrize("name", SMALL + LARGE)
+@pytest.mark.parametrize("name", [_slow_if_published(name) for name in SMALL + LARGE])
 def test_every_weight(name, corpus_model, provider):
     path = corpus_model(name)
     feeds, output, cotangent = read_case(path)

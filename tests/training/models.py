@@ -48,6 +48,23 @@ def classifier(seed=0, hidden=8, batch="batch"):
     return graph.build([x], {"y": op.Softmax(logits)})
 
 
+def two_layers(seed=0):
+    """Four features to three logits, through the inner value `hidden`, as an exporter writes it."""
+    shapes = {"body.weight": (4, 5), "body.bias": (5,), "head.weight": (5, 3), "head.bias": (3,)}
+    model = parse(
+        """exported (float[batch, 4] x) => (float[batch, 3] y) {
+            sum = Gemm(x, "body.weight", "body.bias")
+            hidden = Tanh(sum)
+            y = Gemm(hidden, "head.weight", "head.bias")
+        }""",
+        opset=13,
+        producer="an exporter",
+        **{name: noise(seed + i, *shape) / 2 for i, (name, shape) in enumerate(shapes.items())},
+    )
+    onnx.helper.set_model_props(model, {"labels": '["a", "b", "c"]'})
+    return model
+
+
 def classes_batch(seed, size=16):
     x = noise(seed + 100, size, 4)
     return {"x": x, "labels": x[:, :3].argmax(1)}

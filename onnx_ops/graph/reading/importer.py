@@ -248,7 +248,9 @@ def _constant_data(node: ir.Node, attrs: Mapping[str, ir.Attr]) -> ir.TensorProt
         if name == "value" and attr.type == ir.AttributeType.TENSOR:
             return attr.as_tensor()
         if name.startswith("value_string"):
-            return ir.StringTensor(np.array(attr.value, np.bytes_))
+            texts = np.array(attr.value)
+            encoded = np.char.encode(texts, "utf-8") if texts.dtype.kind == "U" else texts
+            return ir.StringTensor(np.asarray(encoded, np.bytes_))
         if name.startswith(("value_float", "value_int")):
             return ir.Tensor(np.array(attr.value, np.float32 if "float" in name else np.int64))
     raise InputError("it holds no dense value", node=f"Constant {node.name!r}")

@@ -66,6 +66,9 @@ class ModelTensors(dict[str, Tensor]):
 
         Give them by keyword, or in the dict `inputs` if their names are no identifiers.
         """
+        if not isinstance(inputs, Mapping | None):
+            remedy = f"They are {', '.join(_formals(self._model))}"
+            raise GraphError("a model takes its inputs by keyword, or in a dict", remedy=remedy)
         bound = {**self._bound, **_bound(self._model, {**(inputs or {}), **named})}
         tensors = self._model.everything
         copies = dict(zip(tensors, substitute(tensors, bound), strict=True))
@@ -78,6 +81,8 @@ def include(model: ModelLike, inputs: Mapping[str, Tensor], *, prefix: str = "")
     `inputs` feeds it, by its inputs' names. `prefix` starts the names of its weights and inner
     values. Call the result to use the model once more with the same weights.
     """
+    if not isinstance(inputs, Mapping):
+        raise GraphError(f"`inputs` is a dict of tensors by the model's names, not {inputs!r}")
     graph = (source := load(model)).graph
     declared = {str(value.name): declared_facts(value) for value in graph.inputs}
     for name, tensor in inputs.items():
@@ -116,9 +121,13 @@ def _allowing(declared: TensorInfo, given: TensorInfo) -> TensorInfo:
     return replace(declared, shape=tuple(b if a == b else Symbol() for a, b in pairs))
 
 
+def _formals(model: Imported) -> dict[str, Tensor]:
+    return {str(x.name).removeprefix(model.prefix): x for x in model.inputs}
+
+
 def _bound(model: Imported, inputs: Mapping[str, Tensor]) -> dict[Tensor, Tensor]:
     """What replaces each of the model's inputs. Static sizes are checked, if need be in a run."""
-    formals = {str(x.name).removeprefix(model.prefix): x for x in model.inputs}
+    formals = _formals(model)
     declared = {name: x.facts for name, x in formals.items()}
     bound = {}
     for name, tensor in inputs.items():

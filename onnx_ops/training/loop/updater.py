@@ -78,12 +78,13 @@ class Updater:
             session, block, values | {"gradient": self._state.sums[block]}
         ):
             bind_arrays(binding, scalars)
+            new = values
             if not is_in_place(block.mover):
                 new = {kind: self._device.empty(block.shape, block.dtype) for kind in values}
                 for kind, value in new.items():
                     binding.bind_ortvalue_output(f"next/{kind}", value)
-                self._state.values[block] = new
             session.run_with_iobinding(binding)
+            self._state.values[block] = new  # only now, or a failed run would lose the weight
 
     def _move_session(self, block: Block) -> ort.InferenceSession:
         arguments = (block.dtype, self._extent(block), block.mover, self._config)

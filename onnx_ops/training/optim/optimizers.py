@@ -50,6 +50,9 @@ class UpdateRule:
             for link, gain in zip(self.chain, gains, strict=True):
                 own = {slot: slots[slot] for slot in link.slots}
                 direction = _like(weight, link.update(direction, weight, own, step), link)
+                if unknown := sorted(own.keys() - link.slots):
+                    cause = f"the transform {link.name!r} set the slot {unknown[0]!r}"
+                    raise InputError(cause, remedy="List it in the transform's `slots`")
                 slots |= {slot: _like(weight, own.get(slot), link) for slot in link.slots}
                 direction = direction if gain is None else direction * gain.astype(weight.dtype)
             change = direction * rate.astype(weight.dtype)

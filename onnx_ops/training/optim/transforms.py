@@ -9,7 +9,7 @@ from functools import lru_cache
 from onnx_ops.errors import InputError
 from onnx_ops.graph.builder import op
 from onnx_ops.graph.nodes import Tensor
-from onnx_ops.training.arguments import require_number
+from onnx_ops.training.arguments import require_number, require_parameters
 
 Slots = dict[str, Tensor]
 
@@ -42,6 +42,7 @@ class Transform:
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not callable(self.update):
             raise InputError("a `Transform` takes a name, and then a function")
+        require_parameters(self.update, 4, "an update takes (direction, weight, slots, step)")
         slots = (self.slots,) if isinstance(self.slots, str) else tuple(self.slots)
         for slot in slots:
             if not str(slot).isidentifier() or slot in _RESERVED_SLOTS:
