@@ -1,4 +1,4 @@
-"""Public names and flags. Add to these lists freely; whatever is taken out breaks users."""
+"""Public names and flags that must stay. `tests/released` holds the release's in full detail."""
 
 import inspect
 
@@ -60,13 +60,14 @@ FLAGS = {
 
 @pytest.mark.parametrize("module", NAMES, ids=lambda module: module.__name__)
 def test_names(module):
-    assert sorted(module.__all__) == sorted(NAMES[module].split())
+    assert set(NAMES[module].split()) <= set(module.__all__)
     assert all(hasattr(module, name) for name in module.__all__)
 
 
 @pytest.mark.parametrize("name", PARAMETERS)
 def test_parameters(name):
-    assert list(inspect.signature(getattr(onnx_ops, name)).parameters) == PARAMETERS[name].split()
+    parameters = inspect.signature(getattr(onnx_ops, name)).parameters
+    assert set(PARAMETERS[name].split()) <= set(parameters)
 
 
 def test_flags():
@@ -74,4 +75,5 @@ def test_flags():
         name: {flag for option in command.params for flag in option.opts if flag.startswith("-")}
         for name, command in typer.main.get_command(app).commands.items()
     }
-    assert found == {name: set(flags.split()) for name, flags in FLAGS.items()}
+    for name, flags in FLAGS.items():
+        assert set(flags.split()) <= found[name]
