@@ -4,16 +4,33 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+import onnx_ir as ir
+
 from onnx_ops.errors import GraphError
 from onnx_ops.graph.builder import op
 from onnx_ops.graph.control import INT64, Results, as_list, cond, loop, scan, trace, while_loop
 from onnx_ops.graph.nodes import Node, Tensor, next_serial, output_facts
 from onnx_ops.graph.overrides import FOREIGN_OUTPUTS
 from onnx_ops.graph.reading import fused
+from onnx_ops.graph.reading.classical import ML_DOMAIN
+from onnx_ops.graph.reading.foreign_bodies import SIGNATURE, foreign_call
+from onnx_ops.graph.reading.runtime_inference import runtime_inference
 from onnx_ops.graph.schemas import BASE_OPSET
 from onnx_ops.graph.shapes import symbols
+from onnx_ops.graph.shapes.onnx_inference import onnx_inference
 from onnx_ops.graph.shapes.symbols import Symbol
 from onnx_ops.graph.shapes.tensor_info import TensorInfo
+
+# The rank of each output, which ONNX does not infer for these operators of ai.onnx.ml.
+_ML_RANKS = {
+    "DictVectorizer": [2],
+    "FeatureVectorizer": [2],
+    "SVMClassifier": [1, 2],
+    "SVMRegressor": [2],
+    "TreeEnsembleClassifier": [1, 2],
+    "TreeEnsembleRegressor": [2],
+}
 
 
 def rank_only(facts: TensorInfo) -> TensorInfo:
@@ -53,11 +70,19 @@ def existing_node_facts(node: Node, declared: Sequence[TensorInfo]) -> list[Tens
     if (foreign := FOREIGN_OUTPUTS.get((node.domain, node.op_type))) is not None:
         return list(foreign(node, declared))
     if node.schema is None and (node.domain or fused.is_fused(node)):
-        return ranks
+        if all(x.container or (x.dtype is not None and x.shape is not None) for x in ranks):
+            return ranks
+        return _completed(runtime_inference(node, len(declared)) or ranks, ranks)
+    if node.domain == ML_DOMAIN:
+        ranks = _completed(_classical_facts(node, len(declared)), ranks)
     try:
         inferred = output_facts(node, len(declared))
     except GraphError:
         if node.scope.parent is None and node.op_type != "Range":
+            if _onnx_objects(node, len(declared)) and (
+                found := runtime_inference(node, len(declared))
+            ):
+                return _completed(found, ranks)
             raise
         # A branch that is never taken may have shapes that could never run, and onnxruntime lets
         # Range take vectors of one element.
@@ -66,20 +91,47 @@ def existing_node_facts(node: Node, declared: Sequence[TensorInfo]) -> list[Tens
             for x in node.inputs
         ]
         inferred = output_facts(replace(node, inputs=blind), len(declared))
+    if node.op_type == "Cast" and inferred[0].dtype is None:  # its input's type is not known
+        inferred = [TensorInfo(ir.DataType(node.attrs["to"]).numpy(), node.input.facts.shape)]
+    return _completed(inferred, ranks)
+
+
+def _completed(found: Sequence[TensorInfo], fallbacks: Sequence[TensorInfo]) -> list[TensorInfo]:
     return [
         fallback
         if facts.dtype is None and facts.container is None
         else replace(facts, shape=fallback.shape)
         if facts.shape is None and facts.container is None
         else facts
-        for facts, fallback in zip(inferred, ranks, strict=True)
+        for facts, fallback in zip(found, fallbacks, strict=True)
     ]
+
+
+def _classical_facts(node: Node, count: int) -> list[TensorInfo]:
+    if node.op_type == "Imputer":
+        return [rank_only(node.input.facts)] * count
+    ranks = _ML_RANKS.get(node.op_type, [])
+    known = [TensorInfo(np.dtype(np.float32), symbols.unknown(rank)) for rank in ranks]
+    return [*known, *[TensorInfo()] * count][:count]
+
+
+def _onnx_objects(node: Node, count: int) -> bool:
+    """Whether ONNX's own inference refuses the node. It is stricter than some kernels."""
+    inputs = [None if x is None else x.facts for x in node.inputs]
+    try:
+        if node.schema is not None:
+            onnx_inference(node.schema, node.opset, node.attrs, inputs, count)
+    except GraphError:
+        return True
+    return False
 
 
 def control_flow(
     op_type: str, inputs: Sequence[Tensor | None], attrs: Mapping[str, Any], opset: int = BASE_OPSET
 ) -> list[Tensor]:
     """A node with subgraphs, from its ONNX inputs and attributes. Each subgraph is a callable."""
+    if SIGNATURE in attrs:
+        return foreign_call(op_type, inputs, attrs, opset)
     since = next_serial()
     outputs = _control_flow(op_type, inputs, attrs)
     for node in (x.node for x in outputs):

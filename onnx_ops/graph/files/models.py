@@ -1,7 +1,8 @@
 """Read and write models."""
 
+import copy
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -12,11 +13,13 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx_ops.errors import InputError
 from onnx_ops.graph.files.atomic import atomic_write, check_writable
 from onnx_ops.graph.files.checks import MAX_NESTING, check_and_sort
+from onnx_ops.graph.files.map_types import has_maps, hide_maps, restore_maps
 from onnx_ops.graph.files.stored_data import (
     check_readable,
     check_tensors,
     check_texts,
     external_files,
+    locate_external_data,
     number_namesakes,
     stored_tensors,
 )
@@ -61,11 +64,9 @@ def load(model: ModelLike) -> ir.Model:
         if isinstance(model, ir.Model):
             loaded = _clone(model)
         elif isinstance(model, onnx.ModelProto):
-            copy = onnx.ModelProto()
-            copy.CopyFrom(model)
-            loaded = deserialize(copy, Path.cwd())
+            loaded = deserialize(copy.deepcopy(model))
         else:
-            loaded = deserialize(_parse(Path(model)), Path(model).absolute().parent)
+            loaded = deserialize(_parse(Path(model)), data_folders(model))
         return checked(loaded)
 
 
@@ -81,7 +82,7 @@ def _clone(model: ir.Model) -> ir.Model:
     try:
         return model.clone()
     except (RuntimeError, ValueError):  # its nodes are out of order, or it is not valid
-        return deserialize(to_proto(model), Path.cwd())
+        return deserialize(to_proto(model))
 
 
 def _parse(path: Path) -> onnx.ModelProto:
@@ -92,6 +93,15 @@ def _parse(path: Path) -> onnx.ModelProto:
 
 def check_file(path: Path) -> None:
     check_readable(path)
+    with path.open("rb") as file:
+        start = file.read(8)
+    if start.startswith(b"\x1f\x8b"):
+        raise InputError("it is compressed with gzip", remedy="Unpack it first, with `gunzip`")
+    if start[2:] == b"\0\0ORTM":
+        raise InputError(
+            "it is in onnxruntime's own .ort format, which is not ONNX",
+            remedy="Use the .onnx file that it was converted from",
+        )
     if path.stat().st_size >= 2**31:
         raise InputError("it is not an ONNX model: those keep data over 2 GB in separate files")
 
@@ -107,10 +117,17 @@ def decoding() -> Iterator[None]:
         raise InputError("it is not an ONNX model, or it is cut off or damaged") from error
 
 
-def deserialize(proto: onnx.ModelProto, folder: Path) -> ir.Model:
+def data_folders(path: FilePath) -> list[Path]:
+    """Where a model's external data may lie: beside it, or beside the file that it links to."""
+    return [Path(path).absolute().parent, Path(path).resolve().parent]
+
+
+def deserialize(proto: onnx.ModelProto, folders: Sequence[Path] = ()) -> ir.Model:
+    """The model that takes `proto` over. Its data lies in `folders`, or else in the current one."""
     if not proto.HasField("graph"):
         raise InputError("it has no graph: it is not an ONNX model, or it is cut off")
     check_texts(proto)
+    hide_maps(proto)
     try:
         model = ir.serde.deserialize_model(proto)
     except Exception as error:  # onnx-ir wraps whatever went wrong, once for each level
@@ -118,9 +135,7 @@ def deserialize(proto: onnx.ModelProto, folder: Path) -> ir.Model:
         while root.__cause__ is not None:
             root = root.__cause__
         raise InputError(f"it is not valid ONNX: {str(root).split('. ')[0][:200]}") from error
-    for tensor in stored_tensors(model):
-        if isinstance(tensor, ir.ExternalTensor):
-            tensor.base_dir = folder
+    locate_external_data(model, folders or [Path.cwd()])
     return model
 
 
@@ -147,7 +162,7 @@ def save(model: onnx.ModelProto | ir.Model, path: FilePath, *, external_data: bo
     """Write a model atomically. On request, or past 2 GB, its weights go to `<path>.data`."""
     if not isinstance(model, onnx.ModelProto | ir.Model):
         raise InputError(f"only a ModelProto or an onnx_ir.Model can be saved, not {model!r}")
-    as_ir = ir.from_proto(model) if isinstance(model, onnx.ModelProto) else model
+    as_ir = _as_ir(model) if isinstance(model, onnx.ModelProto) else model
     with atomic_write(path) as scratch:
         if external_data or weight_bytes(as_ir) > MAX_EMBEDDED_BYTES:
             ir.save(
@@ -158,8 +173,16 @@ def save(model: onnx.ModelProto | ir.Model, path: FilePath, *, external_data: bo
                 size_threshold_bytes=MIN_EXTERNAL_BYTES,
                 convert_attributes=True,
             )
+            if has_maps(written := onnx.load_model_from_string(scratch.read_bytes())):
+                scratch.write_bytes(restore_maps(written).SerializeToString())
         else:
             scratch.write_bytes(to_proto(model).SerializeToString())
+
+
+def _as_ir(model: onnx.ModelProto) -> ir.Model:
+    if has_maps(model):
+        hide_maps(model := copy.deepcopy(model))
+    return ir.from_proto(model)
 
 
 def to_proto(model: onnx.ModelProto | ir.Model) -> onnx.ModelProto:
@@ -168,4 +191,4 @@ def to_proto(model: onnx.ModelProto | ir.Model) -> onnx.ModelProto:
         return model
     if external_files(model):
         model = ir.external_data.load_to_model(model.clone())
-    return ir.to_proto(model)
+    return restore_maps(ir.to_proto(model))

@@ -15,8 +15,9 @@ import onnx_ir as ir
 
 from onnx_ops.errors import InputError
 from onnx_ops.graph.files import models
+from onnx_ops.graph.files.map_types import restore_maps
 from onnx_ops.graph.files.models import FilePath, ModelLike
-from onnx_ops.graph.files.stored_data import replace_tensors, stored_tensors
+from onnx_ops.graph.files.stored_data import replace_tensors, spelt_location, stored_tensors
 from onnx_ops.graph.files.wire import Span, Stream, read_without_data, write_with_data
 
 _CHUNK_BYTES = 2**20
@@ -65,7 +66,7 @@ class Snapshot:
                 ) from error
 
     def _read(self, model: ModelLike) -> ir.Model:
-        file, folder = _encoded(model)
+        file, folders = _encoded(model)
         with file, models.decoding():
             encoded, spans = read_without_data(file, models.MIN_EXTERNAL_BYTES)
             proto = onnx.load_model_from_string(encoded)
@@ -74,7 +75,7 @@ class Snapshot:
                 raise InputError(f"two initializers are named {repeated[0]!r}")
             self._skeleton = self._copy(io.BytesIO(encoded), Span(0, len(encoded)))
             self._initializers = {names[i]: self._copy(file, span) for i, span in spans.items()}
-        loaded = models.deserialize(proto, folder)
+        loaded = models.deserialize(proto, folders)
         for name, value in loaded.graph.initializers.items():
             if name in self._initializers and value.const_value is not None:
                 value.const_value = self._lazy(value.const_value, self._initializers[name])
@@ -95,7 +96,7 @@ class Snapshot:
     def _copied_if_external(self, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
         if not isinstance(tensor, ir.ExternalTensor):
             return tensor
-        key = (tensor.name or "", str(tensor.location), tensor.offset or 0)
+        key = (tensor.name or "", spelt_location(tensor), tensor.offset or 0)
         with Path(tensor.path).open("rb") as file:
             self._external[key] = self._copy(file, Span(key[2], tensor.nbytes))
         return self._lazy(tensor, self._external[key])
@@ -145,17 +146,17 @@ class Snapshot:
         return proto, pending
 
 
-def _encoded(model: ModelLike) -> tuple[IO[bytes], Path]:
-    """The model's bytes, and the folder of its external data."""
+def _encoded(model: ModelLike) -> tuple[IO[bytes], list[Path]]:
+    """The model's bytes, and the folders of its external data."""
     folder = Path.cwd()
     if isinstance(model, ir.Model):
         folders = {x.base_dir for x in stored_tensors(model) if isinstance(x, ir.ExternalTensor)}
-        model = ir.to_proto(model) if len(folders) == 1 else models.to_proto(model)
+        model = restore_maps(ir.to_proto(model)) if len(folders) == 1 else models.to_proto(model)
         folder = Path(min(map(str, folders), default=folder)).absolute()
     if isinstance(model, onnx.ModelProto):
-        return io.BytesIO(model.SerializeToString()), folder
+        return io.BytesIO(model.SerializeToString()), [folder]
     models.check_file(Path(model))
-    return Path(model).open("rb"), Path(model).absolute().parent
+    return Path(model).open("rb"), models.data_folders(model)
 
 
 def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:

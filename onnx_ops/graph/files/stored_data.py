@@ -2,7 +2,8 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from onnx_ops.graph.files.checks import every_node, subgraphs
 from onnx_ops.graph.weights.origin import Place
 
 _PLACE = "onnx_ops.place"
+_LOCATION = "onnx_ops.location"
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -84,6 +86,49 @@ def place_of(value: ir.Value) -> Place:
     return place
 
 
+def locate_external_data(model: ir.Model, folders: Sequence[Path]) -> None:
+    """Point each external tensor at its file, if that lies in one of `folders` behind its links.
+
+    onnx-ir reads nothing outside a tensor's one folder, so such a tensor gets the real path.
+    """
+    roots = [folder.resolve() for folder in folders]
+
+    @cache
+    def find(location: str) -> tuple[Path, str]:
+        if "\0" in location:
+            raise InputError(f"its external data {location!r} is no file's name")
+        paths = (folder / location for folder in folders)
+        real = Path(os.path.realpath(next(filter(os.path.lexists, paths), folders[0] / location)))
+        root = next((root for root in roots if real.is_relative_to(root)), roots[0])
+        return (folders[0], location) if root == roots[0] else (root, str(real.relative_to(root)))
+
+    def located(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        if not isinstance(tensor, ir.ExternalTensor):
+            return tensor
+        folder, location = find(os.fspath(tensor.location))
+        found = ir.ExternalTensor(
+            location,
+            tensor.offset,
+            tensor.length,
+            tensor.dtype,
+            shape=tensor.shape,
+            name=tensor.name,
+            doc_string=tensor.doc_string,
+            metadata_props=tensor.metadata_props,
+            base_dir=folder,
+        )
+        found.meta[_LOCATION] = tensor.location
+        return found
+
+    if external_files(model):
+        replace_tensors(model, located)
+
+
+def spelt_location(tensor: ir.ExternalTensor) -> str:
+    """The tensor's file as the model names it."""
+    return str(tensor.meta.get(_LOCATION, tensor.location))
+
+
 def external_files(model: ir.Model) -> set[Path]:
     return {Path(x.path) for x in stored_tensors(model) if isinstance(x, ir.ExternalTensor)}
 
@@ -105,11 +150,11 @@ def check_tensors(model: ir.Model) -> None:
 
 
 def _check_external(tensor: ir.ExternalTensor) -> None:
-    where, path = f"its external data {os.fspath(tensor.location)!r}", Path(tensor.path)
+    where, path = f"its external data {spelt_location(tensor)!r}", Path(tensor.path)
     if not path.resolve().is_relative_to(Path(tensor.base_dir).resolve()):
         raise InputError(
             f"{where} lies outside the model's folder",
-            remedy="Keep the model and its data in one folder, as files and not as links",
+            remedy="Keep the data beside the model, or beside the file that the model links to",
         )
     try:
         check_readable(path)

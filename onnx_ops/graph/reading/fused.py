@@ -14,7 +14,7 @@ from onnx_ops.errors import GraphError
 from onnx_ops.graph.builder import StandardOperator, op
 from onnx_ops.graph.helpers import arange, full, zeros_like
 from onnx_ops.graph.nodes import Node, Tensor, all_outputs
-from onnx_ops.graph.reading import fused_attention
+from onnx_ops.graph.reading import classical, fused_attention
 
 _MICROSOFT = "com.microsoft"
 _SKIP_EPSILON = 1e-12
@@ -157,6 +157,7 @@ def _embed_layer_norm(node: Node) -> list[Tensor]:
 
 # (domain, operator): the outputs of the standard nodes that replace it.
 FUSED_OPERATORS: dict[tuple[str, str], Callable[[Node], list[Tensor]]] = {
+    **classical.CLASSICAL_OPERATORS,
     ("", "SimplifiedLayerNormalization"): _simplified_layer_norm,
     (_MICROSOFT, "Attention"): fused_attention.self_attention,
     (_MICROSOFT, "BiasGelu"): _gelu,

@@ -14,14 +14,21 @@ import onnx_ir as ir
 
 from onnx_ops.errors import InputError, suggest
 from onnx_ops.graph import control, replay
-from onnx_ops.graph.builder import op
+from onnx_ops.graph.builder import op, vector
+from onnx_ops.graph.files.map_types import declared_type
 from onnx_ops.graph.files.models import ModelLike, load
+from onnx_ops.graph.helpers import assume_shape
 from onnx_ops.graph.nodes import Node, Tensor, attach, next_serial
 from onnx_ops.graph.overrides import OVERRIDDEN
+from onnx_ops.graph.reading import defaults
+from onnx_ops.graph.reading.demands import Demands
+from onnx_ops.graph.reading.foreign_bodies import SIGNATURE, Interface, Signature
 from onnx_ops.graph.reading.imported import Imported
+from onnx_ops.graph.reading.nonstandard import standardise
 from onnx_ops.graph.reading.upgrade import OLDEST_OPSET, upgrade
 from onnx_ops.graph.schemas import BASE_OPSET, python_value
 from onnx_ops.graph.scopes import MAIN, current_scope, name_prefix, setting
+from onnx_ops.graph.shapes.symbols import unknown
 from onnx_ops.graph.shapes.tensor_info import TensorInfo, facts_of_data, facts_of_type
 from onnx_ops.graph.weights.decide import with_origins
 
@@ -58,7 +65,7 @@ def _opsets(imports: Mapping[str, int]) -> dict[str, int]:
 
 
 def declared_facts(value: ir.Value) -> TensorInfo:
-    return facts_of_type(ir.serde.serialize_value(value).type)
+    return facts_of_type(declared_type(value))
 
 
 @dataclass(frozen=True)
@@ -78,6 +85,7 @@ class _Importer:
         self.main_values = {*graph.inputs, *graph.initializers.values()}
         self.main_values.update(value for node in graph for value in node.outputs)
         self.main_names = {value.name for value in self.main_values}
+        self.demands = Demands(graph, _opsets(graph.opset_imports).get("", BASE_OPSET))
 
     def read_main(self) -> Imported:
         result, source = self.result, self.result.source
@@ -88,14 +96,17 @@ class _Importer:
                 remedy="Upgrade it with onnx.version_converter",
             )
         frame = _Frame(ChainMap(), opsets)
+        shape_constants = defaults.exporters_shape_constants(source.graph)
         for value in source.graph.inputs:
             name = str(value.name)
             if value.const_value is not None and name not in self.input_facts:
                 frame.values[value] = tensor = self._store(value, value.const_value, frame)
-                # From IR 4 on, an initializer that is also an input is a default value.
-                if source.ir_version >= 4 and tensor.is_float:
-                    tensor.facts = replace(tensor.facts, known=None)
+                # Before IR 4, every initializer had to be listed, and none can be fed.
+                if source.ir_version >= 4:
+                    tensor.facts = defaults.facts_with_default(declared_facts(value), tensor.facts)
                     result.inputs.append(tensor)
+                    if value in shape_constants:
+                        frame.values[value] = defaults.held_to_default(tensor)
             else:
                 tensor = Tensor(
                     self.input_facts.get(name) or declared_facts(value), name=self.prefix + name
@@ -159,12 +170,10 @@ class _Importer:
         opsets: Mapping[str, int],
         *inputs: Tensor | None,
     ) -> list[Tensor]:
-        defaults = {
-            name: attr for name, attr in function.attributes.items() if attr.value is not None
-        }
+        unset = {name: attr for name, attr in function.attributes.items() if attr.value is not None}
         values = dict.fromkeys(function.inputs) | dict(zip(function.inputs, inputs, strict=False))
         opsets = {**_opsets(function.opset_imports), **opsets}
-        return self._read_graph(function, _Frame(ChainMap(values), opsets, {**defaults, **attrs}))
+        return self._read_graph(function, _Frame(ChainMap(values), opsets, {**unset, **attrs}))
 
     def _read_node(self, source: ir.Node, frame: _Frame) -> None:
         attrs: dict[str, ir.Attr] = {}
@@ -201,11 +210,15 @@ class _Importer:
                 tensor.name = self.prefix + value.name
             if tensor.facts.shape is None and tensor.facts.container is None:
                 tensor.facts = replace(
-                    tensor.facts, shape=replay.rank_only(declared_facts(value)).shape
+                    tensor.facts, shape=replay.rank_only(self._expected(value)).shape
                 )
             frame.values[value] = tensor
             if value in self.main_values:
                 self.result.tensors[value.name] = tensor
+
+    def _expected(self, value: ir.Value) -> TensorInfo:
+        """What the file declares of a value, or else what its readers demand."""
+        return self.demands.completed(value, declared_facts(value))
 
     def _make_node(
         self,
@@ -228,19 +241,41 @@ class _Importer:
                 return control.call(body, inputs, name=source.op_type, domain=domain, attrs=values)
             return body(*inputs)
         opset = frame.opsets.get(domain, 1 if domain else BASE_OPSET)
-        if any(attr.type == ir.AttributeType.GRAPH for attr in attrs.values()):
-            if source.op_type == "Scan" and opset < 9:
+        if graphs := {k: x.value for k, x in attrs.items() if x.type == ir.AttributeType.GRAPH}:
+            if domain:
+                interfaces = {name: _interface(graph) for name, graph in graphs.items()}
+                outputs = [replay.rank_only(self._expected(value)) for value in wanted]
+                values[SIGNATURE] = Signature(domain, interfaces, outputs)
+            elif source.op_type == "Scan" and opset < 9:
                 return replay.batched_scan(inputs, values)
             return replay.control_flow(source.op_type, inputs, values, opset)
         name = self.prefix + source.name if source.name else None
         node = Node(source.op_type, inputs, values, domain, opset, name)
-        if not domain and (replacement := upgrade(node, len(wanted))) is not None:
+        if not domain and (replacement := standardise(node) or upgrade(node, len(wanted))):
             return replacement
         replay.settle_input_rank(node)
-        declared = [declared_facts(value) for value in wanted]
+        if key == ("", "MatMul") and (product := _product_of_any_rank(node)) is not None:
+            return [product]
+        declared = [self._expected(value) for value in wanted]
         if node.schema is not None:
             declared += [TensorInfo()] * (node.schema.min_output - len(declared))
         return attach(node, replay.existing_node_facts(node, declared))
+
+
+def _interface(graph: ir.Graph) -> Interface:
+    sides = (graph.inputs, graph.outputs)
+    return Interface(*({str(x.name): declared_facts(x) for x in side} for side in sides))
+
+
+def _product_of_any_rank(node: Node) -> Tensor | None:
+    """A layer on an input of unknown rank, as a product of matrices, which has a gradient."""
+    x, weight = node.operands
+    if x.facts.shape is not None or len(weight.facts.shape or ()) != 2 or not x.is_float:
+        return None
+    product = assume_shape(op.Flatten(x, axis=-1), unknown(2)) @ weight
+    assert product.node is not None
+    product.node.name = node.name
+    return op.Reshape(product, vector(op.Shape(x, end=-1), weight.size(1)), allowzero=1)
 
 
 def _constant_data(node: ir.Node, attrs: Mapping[str, ir.Attr]) -> ir.TensorProtocol:

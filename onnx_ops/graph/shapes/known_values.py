@@ -154,7 +154,10 @@ def _evaluate(
             return np.full(blank.shape, attrs["value"].item(), object)
         case "Gather" if data.ndim == 1 and np.all((-len(data) <= rest[0]) & (rest[0] < len(data))):
             return data[rest[0]]
-        case "Slice" if data.ndim == 1 and rest[0].size == 1:
-            step = rest[3].item() if len(rest) > 3 and rest[3] is not None else 1
-            return data[rest[0].item() : rest[1].item() : step] if step > 0 else None
+        # With these two, PyTorch reorders the pads of a Pad.
+        case "Slice" if data.ndim and rest[0].size == 1:
+            start, end, axis, step = (x if x is None else x.item() for x in [*rest, None, None][:4])
+            return data[(slice(None),) * ((axis or 0) % data.ndim) + (slice(start, end, step),)]
+        case "Transpose":
+            return data.transpose(attrs.get("perm"))
     return None

@@ -3,12 +3,15 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import zip_longest
 
 import onnx
 import onnx_ir as ir
 
 from onnx_ops.errors import GraphError
+from onnx_ops.graph.files.map_types import declare, restore_maps
 from onnx_ops.graph.nodes import Body, Node, Tensor, ancestors, with_nested
+from onnx_ops.graph.reading.foreign_bodies import SIGNATURE, interface_names
 from onnx_ops.graph.schemas import BASE_OPSET, IR_VERSION, onnx_attribute
 from onnx_ops.graph.scopes import MAIN, Scope
 from onnx_ops.graph.shapes.symbols import Symbol
@@ -32,7 +35,8 @@ def build(
     `name` is the graph's, and `opset` the oldest that the file may have. `metadata` is added to
     that of the included models.
     """
-    return ir.to_proto(build_ir(inputs, outputs, name=name, opset=opset, metadata=metadata))
+    model = build_ir(inputs, outputs, name=name, opset=opset, metadata=metadata)
+    return restore_maps(ir.to_proto(model))
 
 
 def build_ir(
@@ -154,11 +158,12 @@ class _Graph:
         outputs: Sequence[Tensor],
         output_names: Sequence[str] = (),
         keep: Sequence[Tensor] = (),
+        input_names: Sequence[str] = (),
     ) -> ir.Graph:
         results = [self.model.simplify(tensor) for tensor in outputs]
         nodes, used = self._live(results)
-        for tensor in inputs:
-            name = str(tensor.name) if self.scope is MAIN else self.names.claim("argument")
+        for tensor, kept in zip_longest(inputs, input_names):
+            name = str(tensor.name) if self.scope is MAIN else kept or self.names.claim("argument")
             self.values[tensor] = self._typed(ir.Value(name=name), tensor.facts)
             if tensor.data is not None:
                 self._initialize(self.values[tensor], tensor)
@@ -222,10 +227,7 @@ class _Graph:
             # A name on a subgraph's axis would be a claim about the whole model.
             dims = (dim if isinstance(dim, int) else Symbol() for dim in facts.shape)
             facts = replace(facts, shape=tuple(dims))
-        proto = facts.type_proto()
-        value.type = ir.serde.deserialize_type_proto_for_type(proto)
-        value.shape = ir.serde.deserialize_type_proto_for_shape(proto)
-        return value
+        return declare(value, facts.type_proto())
 
     def _value(self, tensor: Tensor) -> ir.Value:
         if tensor in self.values:
@@ -255,6 +257,8 @@ class _Graph:
         value.const_value = ir.LazyTensor(
             lambda: data, data.dtype, ir.Shape(data.shape.numpy()), name=value.name
         )
+        if data.dtype.is_string():  # onnx-ir cannot write those lazily
+            value.const_value = ir.StringTensor(data.numpy(), name=value.name)
         self.initializers.append(value)
         return value
 
@@ -265,6 +269,10 @@ class _Graph:
         node_name = self.node_names.claim(name)
         self.nodes.append(ir.node(op_type, inputs, attrs, outputs=[output], name=node_name))
         return output
+
+    def _subgraph(self, body: Body, inputs: Sequence[str], outputs: Sequence[str]) -> ir.Graph:
+        writer = _Graph(self.model, body.scope, self.names, self)
+        return writer.write(body.inputs, body.outputs, outputs, input_names=inputs)
 
     def _write_node(self, node: Node, used: Mapping[Tensor, None]) -> None:
         model = self.model
@@ -279,12 +287,11 @@ class _Graph:
         if node.function is not None:
             overload = model.function(node, node.function, len(outputs)).overload
         attrs = [
-            ir.AttrGraph(
-                key, _Graph(model, value.scope, self.names, self).write(value.inputs, value.outputs)
-            )
+            ir.AttrGraph(key, self._subgraph(value, *interface_names(node, key)))
             if isinstance(value, Body)
             else onnx_attribute(key, value, node.schema)
             for key, value in node.attrs.items()
+            if key != SIGNATURE
         ]
         for tensor in outputs:
             omitted = tensor.name == "" and tensor not in used and node.function is None
@@ -293,9 +300,9 @@ class _Graph:
                 name="" if omitted else self.wishes.get(tensor) or self.names.claim(wish)
             )
             # onnxruntime cannot infer the type behind a foreign node, even in a function.
-            declare = node.domain and tensor.facts.dtype is not None
+            is_declared = node.domain and tensor.facts.dtype is not None
             facts = tensor.facts if node.function is None else TensorInfo(tensor.facts.dtype)
-            self.values[tensor] = self._typed(value, facts) if declare else value
+            self.values[tensor] = self._typed(value, facts) if is_declared else value
         values = [self.values[tensor] for tensor in outputs]
         self.nodes.append(
             ir.Node(

@@ -1,8 +1,10 @@
 """Models evaluated in float64 NumPy, from the file alone: the oracle for outputs and gradients."""
 
 from onnx_ops.validation.reference import (
+    classical,
     control,
     dense,
+    experimental,
     fused,
     indexing,
     recurrent,
@@ -15,8 +17,10 @@ from onnx_ops.validation.reference.steps import NoReference
 __all__ = [
     "Evaluator",
     "NoReference",
+    "classical",
     "control",
     "dense",
+    "experimental",
     "fused",
     "indexing",
     "recurrent",

@@ -167,3 +167,15 @@ def max_unpool(call: Call, x: Any, positions: Any, shape: Any = None) -> Any:
     y = np.zeros([*x.shape[:2], *(a.size for a in axes)] if shape is None else shape, x.dtype)
     y.flat[positions.ravel()] = x.ravel()
     return y
+
+
+@kernel("STFT")
+def stft(call: Call, signal: Any, step: Any, window: Any = None, length: Any = None) -> Any:
+    """onnxruntime also takes a real signal without its last axis."""
+    parts = signal if signal.ndim == 3 else signal[..., None]
+    samples = parts[..., 0] if parts.shape[2] == 1 else parts[..., 0] + 1j * parts[..., 1]
+    size = len(window) if length is None else length.item()
+    frames = np.lib.stride_tricks.sliding_window_view(samples, size, axis=1)[:, :: step.item()]
+    spectra = np.fft.fft(frames if window is None else frames * window)
+    spectra = spectra[..., : size // 2 + 1] if call.attrs["onesided"] else spectra
+    return np.stack([spectra.real, spectra.imag], -1).astype(signal.dtype)
