@@ -37,6 +37,7 @@ if TYPE_CHECKING:
 
 @with_option_groups
 def train_step(
+    context: typer.Context,
     model: Model,
     output: Output,
     loss: LossName,
@@ -70,7 +71,7 @@ def train_step(
     from onnx_ops.training.training_graph import build_training_graph
 
     load_plugins(plugins)
-    _check_outputs([output, update_output, initial_state], model)
+    _claim_outputs(context, [output, update_output, initial_state], model)
     chosen = loss_options.loss(loss)
     schedule = Schedule(warmup_steps=update.warmup_steps, total_steps=total_steps)
     config = UpdateConfig.of(update.chosen_optimizer(), update.clip_norm, schedule)
@@ -88,11 +89,13 @@ def train_step(
         write_model(file, path, provider)
     needed = ", ".join(str(x.name) for x in forward.inputs() if x.data is None)
     say(f"Wrote {' and '.join(map(str, files))}: {len(graph.changing)} tensors change.")
+    _say_what_is_read(forward.objective.reading)
     say(f"A batch has the inputs {needed}.")
 
 
 @with_option_groups
 def train(
+    context: typer.Context,
     model: Model,
     output: Output,
     data: Annotated[Path, file_option("An .npz file with an array of samples for each input.")],
@@ -142,7 +145,7 @@ def train(
 
     load_plugins(plugins)
     checkpoint = checkpoint or output.parent / f"{output.stem}.checkpoint.safetensors"
-    _check_outputs([output, checkpoint, plot], model, data, eval_data)
+    _claim_outputs(context, [output, checkpoint, plot], model, data, eval_data)
     if epochs and steps:
         raise InputError("give --epochs or --steps, not both")
     draw = loss_plotter() if plot else None
@@ -151,6 +154,7 @@ def train(
         sources = Sources(model)
         forward = ForwardGraph(sources.imported, chosen, of)
         wanted = forward.batch_format(forward.inputs())
+    _say_what_is_read(forward.objective.reading)
 
     def read(path: Path) -> Dataset:
         dataset = Dataset.read(path, wanted, batch_size)
@@ -205,10 +209,10 @@ def train(
     evaluate("before")
     with about(data):
         _train_with_progress(run, checkpoint_every and checkpoint_every * accumulate)
+    run.finish(output if trainer.steps else None)
     if not trainer.steps:
         complain("No step had a finite gradient, so nothing was learnt. Look for NaN in the data.")
         raise typer.Exit(FAILED)
-    trainer.save(output)
     evaluate("after")
     if trainer.skipped_steps:
         say(f"Steps skipped for a gradient that was not finite: {trainer.skipped_steps}")
@@ -219,7 +223,11 @@ def train(
     say(f"Wrote {output} after {trainer.steps} steps.")
 
 
-def _check_outputs(outputs: list[Path | None], model: Path, *others: Path | None) -> None:
+def _claim_outputs(
+    context: typer.Context, outputs: list[Path | None], model: Path, *others: Path | None
+) -> None:
+    """Check the files to write, and keep other runs from them until the command ends."""
+    from onnx_ops.graph.files.atomic import reserved
     from onnx_ops.graph.files.models import refuse_overwrite
 
     paths = [path.resolve() for path in outputs if path is not None]
@@ -227,6 +235,12 @@ def _check_outputs(outputs: list[Path | None], model: Path, *others: Path | None
         refuse_overwrite(path, model, *others)
         if paths.count(path.resolve()) > 1:
             raise InputError(f"two of the files to write are both {path}")
+    context.with_resource(reserved(*filter(None, outputs)))
+
+
+def _say_what_is_read(reading: str | None) -> None:
+    if reading is not None:
+        say(f"The loss reads {reading}.")
 
 
 def _train_with_progress(run: "Run", checkpoint_every: int | None) -> None:
@@ -245,5 +259,7 @@ def _train_with_progress(run: "Run", checkpoint_every: int | None) -> None:
                 lambda loss: bar.update(task, advance=1, description=f"loss {loss:.4g}"),
             )
     except KeyboardInterrupt:
-        complain(f"Stopped after batch {run.trainer.batches}. Add --resume to go on.")
+        done, saved = run.trainer.batches, run.saved_batches
+        rest = "" if saved == done else f" from batch {saved}"
+        complain(f"Stopped after batch {done}. Add --resume to go on{rest}.")
         raise

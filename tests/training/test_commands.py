@@ -1,3 +1,4 @@
+import errno
 import os
 import signal
 import subprocess
@@ -9,6 +10,8 @@ import onnx
 import pytest
 
 from onnx_ops import Trainer
+from onnx_ops.graph.files.atomic import atomic_write
+from onnx_ops.training.loop import checkpoints
 from tests.training.models import classes_batch, classifier, command, ctc_batch, run, stored, tagger
 
 TRAIN = "train model.onnx --data data.npz --loss cross-entropy --lr 0.05 --threads 1".split()
@@ -41,6 +44,7 @@ def test_train_learns_and_reports(capsys, provider):
     assert command(*TRAIN, *options, "-o", "tuned.onnx") == 0
     printed = capsys.readouterr()
     assert "Held out (20 samples), after: loss" in printed.out
+    assert "The loss reads 'y' as probabilities, from Softmax" in printed.out
     assert "60/60 loss" in printed.err
     fresh = classes_batch(1, 200)
     assert (run("tuned.onnx", {"x": fresh["x"]})["y"].argmax(1) == fresh["labels"]).mean() > 0.9
@@ -89,6 +93,7 @@ def test_resuming_equals_not_stopping(stop, monkeypatch, capsys):
             pytest.skip("it needs SIGKILL")
         killed = subprocess.run([sys.executable, "-c", KILLED, *arguments, "resumed.onnx"])
         assert killed.returncode == -signal.SIGKILL
+        assert list(Path().glob(".partial-*/*"))
     else:
         step = Trainer.step
 
@@ -104,6 +109,7 @@ def test_resuming_equals_not_stopping(stop, monkeypatch, capsys):
     assert command(*arguments, "resumed.onnx") == 2
     assert command(*arguments, "resumed.onnx", "--resume", "--seed", 1) == 2
     assert command(*arguments, "resumed.onnx", "--resume") == 0
+    assert not list(Path().glob(".*"))
     printed = capsys.readouterr()
     assert "has not finished" in printed.err
     assert "another seed" in printed.err
@@ -154,6 +160,76 @@ def test_inputs_are_never_overwritten(flags):
     before = {path: path.read_bytes() for path in Path().iterdir()}
     assert command(*TRAIN, *flags.split()) == 2
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+def no_room(*_):
+    raise OSError(errno.ENOSPC, "No space left on device")
+
+
+def test_the_model_is_written_although_no_checkpoint_fits(monkeypatch, capsys):
+    assert command(*TRAIN, "-o", "whole.onnx") == 0
+    monkeypatch.setattr(checkpoints, "save_file", no_room)
+    assert command(*TRAIN, "--checkpoint-every", 2, "-o", "tuned.onnx") == 0
+    assert capsys.readouterr().err.count("the checkpoint was not saved") == 1
+    assert Path("tuned.onnx").read_bytes() == Path("whole.onnx").read_bytes()
+    assert not [*Path().glob(".*"), *Path().glob("tuned.checkpoint*")]
+
+
+@pytest.mark.parametrize("fits", [True, False])
+def test_the_checkpoint_makes_room_for_the_model_or_keeps_the_run(fits, monkeypatch):
+    assert command(*TRAIN, "-o", "whole.onnx") == 0
+    save = Trainer.save
+
+    def on_a_full_disk(trainer, path):
+        if not fits or Path("tuned.checkpoint.safetensors").exists():
+            with atomic_write(path):
+                no_room()
+        save(trainer, path)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "save", on_a_full_disk)
+        assert command(*TRAIN, "--checkpoint-every", 4, "-o", "tuned.onnx") == (0 if fits else 2)
+    if not fits:
+        monkeypatch.setattr(Trainer, "step", None)
+        assert command(*TRAIN, "-o", "tuned.onnx") == 2
+        assert command(*TRAIN, "--resume", "-o", "tuned.onnx") == 0
+    assert Path("tuned.onnx").read_bytes() == Path("whole.onnx").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("flags", "status"),
+    [("-o tuned.onnx --checkpoint other", 2), ("-o other --checkpoint c", 2), ("-o other", 0)],
+)
+def test_a_second_run_on_the_same_files_is_refused(flags, status, monkeypatch, capsys):
+    step, statuses = Trainer.step, []
+
+    def with_a_second_run(trainer, batch):
+        monkeypatch.setattr(Trainer, "step", step)
+        statuses.append(command(*TRAIN, *flags.split()))
+        return step(trainer, batch)
+
+    monkeypatch.setattr(Trainer, "step", with_a_second_run)
+    assert command(*TRAIN, "-o", "tuned.onnx", "--checkpoint", "c") == 0
+    assert statuses == [status]
+    assert ("another run is writing" in capsys.readouterr().err) == bool(status)
+    assert not list(Path().glob(".*"))
+
+
+def test_the_partial_files_of_a_live_writer_stay():
+    with atomic_write("slow") as scratch:
+        scratch.write_text("half")
+        assert command(*TRAIN, "-o", "tuned.onnx") == 0
+    assert Path("slow").read_text() == "half"
+
+
+def test_a_file_system_without_locks(monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", refuse)
+    assert command(*TRAIN, "-o", "tuned.onnx") == 0
+    assert Path("tuned.onnx").exists()
+    assert not list(Path().glob(".*"))
 
 
 def test_train_step_in_two_files():

@@ -1,13 +1,25 @@
-"""Write files so that a reader sees the old one or the whole new one."""
+"""Write files so that a reader sees the old one or the whole new one.
 
+A writer holds the lock `.partial-<id>.lock` for as long as it uses the folder `.partial-<id>`. The
+system frees the locks of a process that dies, which tells its leftovers from work in progress.
+"""
+
+import errno
+import hashlib
 import os
+import secrets
 import shutil
-import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from filelock import FileLock, Timeout
+
 from onnx_ops.errors import InputError
+
+_PREFIX, _ID_DIGITS = ".partial-", 16
+# Whoever clears leftovers holds a free lock for a moment.
+_SECONDS_TO_WAIT = 0.5
 
 
 def check_writable(target: Path) -> None:
@@ -23,6 +35,61 @@ def check_writable(target: Path) -> None:
 
 
 @contextmanager
+def _locked(folder: Path, timeout: float, *, required: bool = False) -> Iterator[None]:
+    """Hold the lock of `folder`. Afterwards, neither the folder nor the lock's file is left.
+
+    On a file system that has no locks, go on without one, unless it is `required`.
+    """
+    file = folder.with_name(f"{folder.name}.lock")
+    lock = FileLock(file)
+    try:
+        lock.acquire(timeout)
+    except OSError as error:
+        if required or error.errno not in (errno.ENOLCK, errno.EOPNOTSUPP):
+            raise
+        _delete(file)  # or a machine that has locks would take the folder for a leftover
+    try:
+        yield
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+        # Once it is released, the file may be another's. filelock passes over an unlinked one.
+        _delete(file)
+        lock.release()
+        if os.name == "nt":  # where an open file cannot be deleted, be it ours or another's
+            _delete(file)
+
+
+def _delete(file: Path) -> None:
+    with suppress(OSError):
+        file.unlink()
+
+
+def _clear_leftovers(parent: Path) -> None:
+    """Delete what writers that were killed have left in the folder `parent`."""
+    for file in parent.glob(f"{_PREFIX}{'[0-9a-f]' * _ID_DIGITS}.lock"):
+        with suppress(Timeout, OSError), _locked(file.with_suffix(""), timeout=0, required=True):
+            pass
+
+
+@contextmanager
+def reserved(*paths: Path) -> Iterator[None]:
+    """Keep `paths` for one run: another that reserves one of them in the meantime is refused."""
+    with ExitStack() as held:
+        for path in paths:
+            digest = hashlib.sha256(os.fsencode(os.path.normcase(path.name))).hexdigest()
+            try:
+                _clear_leftovers(path.parent)
+                folder = path.parent / f"{_PREFIX}{digest[:_ID_DIGITS]}"
+                held.enter_context(_locked(folder, _SECONDS_TO_WAIT))
+            except Timeout:
+                remedy = "Wait until it has ended, or choose another file"
+                raise InputError(f"another run is writing {path}", remedy=remedy) from None
+            except OSError as error:
+                raise InputError(f"cannot write {path}: {error.strerror or error}") from error
+        yield
+
+
+@contextmanager
 def atomic_write(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Yield a scratch path of the same name. What is written there replaces `path` on success.
 
@@ -30,10 +97,13 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[Path]:
     """
     target = Path(path)
     check_writable(target)
+    folder = target.parent / f"{_PREFIX}{secrets.token_hex(_ID_DIGITS // 2)}"
     try:
-        with tempfile.TemporaryDirectory(prefix=".partial-", dir=target.parent) as folder:
-            yield Path(folder, target.name)
-            files = sorted(Path(folder).iterdir(), key=lambda file: file.name == target.name)
+        _clear_leftovers(target.parent)
+        with _locked(folder, timeout=-1):
+            folder.mkdir(mode=0o700)
+            yield folder / target.name
+            files = sorted(folder.iterdir(), key=lambda file: file.name == target.name)
             for file in files:  # a full disk may show only now, so nothing is replaced yet
                 check_writable(target.parent / file.name)
                 with file.open("rb+") as written:

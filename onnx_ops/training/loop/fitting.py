@@ -1,6 +1,8 @@
 """A run of many steps over a data set, which can stop at any moment and resume."""
 
+import errno
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,7 +20,10 @@ _SECONDS_BETWEEN_CHECKPOINTS = 60
 
 @dataclass
 class Run:
-    """`order` holds each setting that the order of the batches depends on, by its name."""
+    """`order` holds each setting that the order of the batches depends on, by its name.
+
+    `saved_batches` is how many batches the checkpoint holds.
+    """
 
     trainer: Trainer
     data: Dataset
@@ -27,6 +32,8 @@ class Run:
     checkpoint: Path
     order: dict[str, object]
     losses: list[float] = field(default_factory=list)
+    saved_batches: int = 0
+    _has_warned: bool = False
 
     def resume(self) -> None:
         lr = self.trainer.lr
@@ -36,7 +43,7 @@ class Run:
             if notes.get(name) != value:
                 cause = f"its run had another {name}, so the batches would differ"
                 raise InputError(cause, node=str(self.checkpoint))
-        self.losses = notes.get("losses", [])
+        self.losses, self.saved_batches = notes.get("losses", []), self.trainer.batches
 
     def protect_checkpoint(self) -> None:
         """A new run may write over the checkpoint of a finished run, and over nothing else."""
@@ -49,7 +56,7 @@ class Run:
                     )
 
     def train(self, checkpoint_every: int | None, report: Callable[[float], None]) -> None:
-        """Train to the end. However that stops, the checkpoint has all the work done so far."""
+        """Train to the end, after which `finish` is due. A run that stops early is checkpointed."""
         trainer, saved_at = self.trainer, time.monotonic()
         first = trainer.batches
         if not first:  # or a later --resume could pick up the run before this one
@@ -66,14 +73,47 @@ class Run:
                 ):
                     self._save()
                     saved_at = time.monotonic()
-        finally:
+        except BaseException:
             if trainer.batches > first:
                 self._save()
+            raise
 
-    def _save(self) -> None:
-        finished = self.trainer.batches >= self.batches
+    def finish(self, output: Path | None) -> None:
+        """Write the model, if there is an `output`, and only then the larger checkpoint."""
+        try:
+            if output is not None:
+                self._write_model(output)
+        except BaseException:
+            self._save()
+            raise
+        self._save(finished=True)
+
+    def _write_model(self, output: Path) -> None:
+        try:
+            self.trainer.save(output)
+        except InputError as error:
+            is_full = getattr(error.__cause__, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+            if not is_full or not _can_make_room(self.checkpoint, output):
+                raise
+            self.checkpoint.unlink()  # `finish` writes it again, if it then fits
+            self.saved_batches = 0
+            self.trainer.save(output)
+
+    def _save(self, finished: bool = False) -> None:
+        """A checkpoint is a precaution, so one that cannot be written does not end the run."""
         notes = self.order | {"losses": self.losses, "finished": finished}
-        self.trainer.save_checkpoint(self.checkpoint, notes)
+        try:
+            self.trainer.save_checkpoint(self.checkpoint, notes)
+        except InputError as error:
+            if not self._has_warned:
+                warnings.warn(f"the checkpoint was not saved: {error}", stacklevel=2)
+            self._has_warned = True
+        else:
+            self.saved_batches, self._has_warned = self.trainer.batches, False
+
+
+def _can_make_room(checkpoint: Path, output: Path) -> bool:
+    return checkpoint.is_file() and checkpoint.stat().st_dev == output.parent.stat().st_dev
 
 
 def loss_plotter() -> Callable[[Sequence[float], Path], None]:
