@@ -10,9 +10,19 @@ session = ort.InferenceSession(sys.argv[1])
 data = dict(np.load(sys.argv[2]))
 names = [output.name for output in session.get_outputs()]
 
+# Arrays are cut along the axis named batch, else their first. A scalar goes to every batch.
+shapes = {x.name: x.shape for x in session.get_inputs()}
+axes = {
+    name: next((i for i, size in enumerate(shapes.get(name, [])) if "batch" in str(size)), 0)
+    for name, array in data.items()
+    if array.ndim
+}
+samples = min(data[name].shape[axis] for name, axis in axes.items())
+
 state = {}
-for start in range(0, len(data["labels"]), 8):
-    batch = {name: array[start : start + 8] for name, array in data.items()}
+for start in range(0, samples, 8):
+    rows = range(start, min(start + 8, samples))
+    batch = data | {name: data[name].take(rows, axis) for name, axis in axes.items()}
     results = dict(zip(names, session.run(None, batch | state), strict=True))
     state = {f"state/{name[5:]}": results[name] for name in names if name.startswith("next/")}
     print(results["loss"])

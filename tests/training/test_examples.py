@@ -1,6 +1,7 @@
 """The loops of docs/training.md, each in a process of its own."""
 
 import json
+import runpy
 import shutil
 import subprocess
 import sys
@@ -13,7 +14,7 @@ import onnx_ops
 from export import demo
 from graphs import recogniser, toy_data
 from onnx_ops import Loss, Schedule
-from tests.training.models import command
+from tests.training.models import command, noise, parse
 
 ROOT = Path(__file__).parents[2]
 NUMPY_LOOP, WEB_LOOP = ROOT / "examples/train_numpy.py", ROOT / "examples/web/train.mjs"
@@ -63,6 +64,30 @@ def test_the_numpy_loop_agrees_with_the_trainer(task, tmp_path):
     )
     np.testing.assert_allclose(losses, expected, rtol=1e-4)
     assert np.load(tmp_path / "state.npz")["state/step"] == 5
+
+
+def transposed(batch):
+    return batch | {"x": batch["x"].T.copy()}
+
+
+@pytest.mark.parametrize("loss", ["mse", "l1", "huber", "bce", "dice", "cross-entropy", "y"])
+def test_the_numpy_loop_runs_every_loss(loss, tmp_path, monkeypatch, capsys):
+    last = "ReduceSumSquare<keepdims=0>" if loss == "y" else "Identity"
+    text = f"""g (float[3,batch] x, float gain) => (float[] y)
+        {{ z = Gemm<transA=1>(x, w) s = Mul(z, gain) y = {last}(s) }}"""
+    model, gain = parse(text, w=noise(0, 3, 2)), {"gain": np.array(2, np.float32)}
+    goals = {"cross-entropy": {"labels": np.arange(12) % 2}, "y": {}}
+    data = {"x": noise(1, 12, 3)} | goals.get(loss, {"targets": np.float32(noise(2, 12, 2) > 0)})
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["", "step.onnx", "data.npz"])
+    onnx_ops.save(onnx_ops.train_step(model, loss=loss), "step.onnx")
+    np.savez("data.npz", **transposed(data), **gain)
+    runpy.run_path(NUMPY_LOOP)
+    trainer = onnx_ops.Trainer(model, loss=loss, threads=1)
+    expected = [
+        trainer.step(transposed({k: x[i : i + 8] for k, x in data.items()}) | gain) for i in (0, 8)
+    ]
+    np.testing.assert_allclose(np.float32(capsys.readouterr().out.split()), expected, rtol=1e-5)
 
 
 def test_the_web_loop_agrees_with_the_trainer(task, tmp_path):
