@@ -1,9 +1,13 @@
+import json
+from dataclasses import fields
+
 import numpy as np
+import onnx
 import pytest
 
 import onnx_ops
-from onnx_ops import InputError, Loss
-from tests.training.models import classifier, ctc_batch, noise, parse, run, tagger
+from onnx_ops import InputError, Loss, Trainer
+from tests.training.models import classifier, command, ctc_batch, noise, parse, run, tagger
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
@@ -187,9 +191,143 @@ def test_an_option_of_another_loss_is_refused():
         ("cross-entropy", {"labels": np.array([0])}, "labels does not fit"),
         ("mse", {"targets": noise(0, 2, 1)}, "targets does not fit"),
         ("bce", {"targets": np.full((2, 3), 255, np.float32)}, "from 0 to 1"),
+        ("dice", {"targets": np.full((2, 3), 255, np.float32)}, "from 0 to 1"),
+        ("huber", {"targets": noise(0, 1, 3)}, "targets does not fit"),
+        (Loss("cross-entropy", soft_labels=True), {"labels": noise(0, 2, 3)}, "from 0 to 1"),
+        (
+            Loss("cross-entropy", class_weights=[1, 2]),
+            {"labels": np.array([0, 1])},
+            "one weight for",
+        ),
     ],
 )
 def test_bad_values_fail_on_a_plain_session(loss, feeds, message):
     model = onnx_ops.gradient(head("y = Identity(x)"), wrt="x", loss=loss)
     with pytest.raises(Exception, match=message):
         run(model, {"x": noise(0, 2, 3), **feeds})
+
+
+def dice_of(p, targets, summed, smooth=1.0):
+    overlap = 2 * (p * targets).sum(summed) + smooth
+    return (1 - overlap / (p.sum(summed) + targets.sum(summed) + smooth)).mean()
+
+
+WEIGHTS = [0.5, 2.0, 0.0]
+PIXELS = np.random.default_rng(0).integers(0, 3, (7, 4))
+SHARES = torch.tensor(noise(1, 7, 3, 4)).softmax(1).numpy()
+HARD = {"labels": np.where(noise(2, 7, 4) > 1, -100, PIXELS)}
+MASKS = {"targets": np.float32(PIXELS[:, None] == np.arange(3)[:, None])}
+REALS = {"targets": noise(3, 7, 3, 4)}
+
+
+def entropy_of(**options):
+    weight = torch.tensor(WEIGHTS).double() if options.pop("weighted", False) else None
+    return lambda z, labels: F.cross_entropy(z, labels, weight, **options)
+
+
+# The flags of a loss, the model's last node, the goals, and the loss of the logits `z`.
+CASES = [
+    ("l1", "Identity", REALS, F.l1_loss),
+    ("huber", "Identity", REALS, F.huber_loss),
+    ("huber --delta 0.3", "Tanh", REALS, lambda z, t: F.huber_loss(z.tanh(), t, delta=0.3)),
+    ("dice", "Identity", MASKS, lambda z, t: dice_of(z.sigmoid(), t, (1, 2))),
+    ("dice --smooth 0.1", "Sigmoid", MASKS, lambda z, t: dice_of(z.sigmoid(), t, (1, 2), 0.1)),
+    ("dice --class-axis 1", "Sigmoid", MASKS, lambda z, t: dice_of(z.sigmoid(), t, 2)),
+    ("dice --class-axis 1", "Identity", MASKS, lambda z, t: dice_of(z.softmax(1), t, 2)),
+    ("dice", "Softmax<axis=1>", MASKS, lambda z, t: dice_of(z.softmax(1), t, 2)),
+    ("dice", "LogSoftmax<axis=1>", MASKS, lambda z, t: dice_of(z.softmax(1), t, 2)),
+    (
+        "bce --reads logits",
+        "Sigmoid",
+        MASKS,
+        lambda z, t: F.binary_cross_entropy(z.sigmoid().sigmoid(), t),
+    ),
+    ("cross-entropy --class-weights 0.5,2,0", "Softmax<axis=1>", HARD, entropy_of(weighted=True)),
+    (
+        "cross-entropy --class-weights 0.5,2,0 --label-smoothing 0.2 --class-axis 1",
+        "Identity",
+        HARD,
+        entropy_of(weighted=True, label_smoothing=0.2),
+    ),
+    ("cross-entropy --soft-labels", "Softmax<axis=1>", {"labels": SHARES}, entropy_of()),
+    (
+        "cross-entropy --soft-labels --class-weights 0.5,2,0 --label-smoothing 0.2",
+        "LogSoftmax<axis=1>",
+        {"labels": SHARES},
+        entropy_of(weighted=True, label_smoothing=0.2),
+    ),
+]
+
+
+@pytest.mark.parametrize(("flags", "last", "goals", "reference"), CASES)
+def test_value_gradient_and_evaluation(flags, last, goals, reference, tmp_path):
+    text = f"g (float[N,3,4] x) => (float[N,3,4] y) {{ z = MatMul(x, w) y = {last}(z) }}"
+    model, data = parse(text, w=noise(4, 4, 4)), {"x": noise(5, 7, 3, 4), **goals}
+    w = torch.tensor(noise(4, 4, 4)).double().requires_grad_()
+    goal = torch.tensor(*goals.values())
+    z = torch.tensor(data["x"]).double() @ w
+    expected = reference(z, goal.double() if goal.is_floating_point() else goal)
+    expected.backward()
+
+    onnx.save(model, tmp_path / "m")
+    assert command("grad", tmp_path / "m", "-o", tmp_path / "g", "--loss", *flags.split()) == 0
+    found = run(tmp_path / "g", data)
+    np.testing.assert_allclose(found["loss"], expected.item(), rtol=1e-5)
+    np.testing.assert_allclose(found["w_grad"], w.grad, rtol=1e-4, atol=1e-6)
+
+    recorded = {entry.key: entry.value for entry in onnx.load(tmp_path / "g").metadata_props}
+    options = json.loads(recorded["onnx_ops.loss"])
+    loss = Loss(**{option.name: options[option.name] for option in fields(Loss)})
+    uneven = [{name: x[cut] for name, x in data.items()} for cut in (np.s_[:2], np.s_[2:])]
+    scores = Trainer(model, loss=loss, threads=1).evaluate(uneven)
+    np.testing.assert_allclose(scores["loss"], expected.item(), rtol=1e-5)
+    if "labels" in goals:
+        classes = goal.argmax(1) if loss.soft_labels else goal
+        hits = (z.argmax(1) == classes)[classes >= 0]
+        assert scores["accuracy"] == pytest.approx(hits.double().mean().item())
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("huber", {"delta": 0}, "delta"),
+        ("huber", {"delta": float("nan")}, "delta"),
+        ("dice", {"smooth": -1}, "smooth"),
+        ("dice", {"class_axis": 0}, "the batch"),
+        ("dice", {"class_axis": 2}, "has 2 axes"),
+        ("dice", {"class_axis": 1.5}, "whole number"),
+        ("l1", {"delta": 2}, "no option `delta`"),
+        ("mse", {"reads": "logits"}, "no option `reads`"),
+        ("cross-entropy", {"class_weights": [1, 2]}, "2 class weights for 3 classes"),
+        ("cross-entropy", {"class_weights": [1, -2, 1]}, "class_weights"),
+        ("cross-entropy", {"class_weights": [0, 0, 0]}, "above 0"),
+        ("cross-entropy", {"class_weights": "balanced"}, "a number for each class"),
+        ("cross-entropy", {"soft_labels": True, "ignore_index": 0}, "has no use"),
+        ("cross-entropy", {"soft_labels": "no"}, "True or False"),
+        ("cross-entropy", {"label_smoothing": "0.1"}, "label_smoothing"),
+    ],
+)
+def test_bad_options_are_refused(name, options, message):
+    with pytest.raises(InputError, match=message):
+        onnx_ops.gradient(head("y = Identity(x)", "N,3"), wrt="x", loss=Loss(name, **options))
+
+
+@pytest.mark.parametrize(
+    ("flags", "goals", "message"),
+    [
+        ("dice", {"targets": np.full((9, 3), 255.0)}, "targets[0, 0] is 255"),
+        ("bce", {"targets": np.full((9, 3), np.nan)}, "targets[0, 0] is nan"),
+        ("cross-entropy --soft-labels", {"labels": -np.eye(9, 3)}, "labels[0, 0] is -1"),
+        ("cross-entropy --class-weights 1,a", {}, "--class-weights takes numbers"),
+    ],
+)
+def test_train_refuses_bad_goals_before_the_first_step(flags, goals, message, tmp_path, capsys):
+    model, data = tmp_path / "m", tmp_path / "d.npz"
+    onnx.save(
+        parse("g (float[N,3] x) => (float[N,3] y) { y = MatMul(x, w) }", w=noise(0, 3, 3)), model
+    )
+    np.savez(data, x=noise(1, 9, 3), **goals)
+    assert (
+        command("train", model, "--data", data, "-o", tmp_path / "t", "--loss", *flags.split()) == 2
+    )
+    assert message in capsys.readouterr().err

@@ -170,6 +170,21 @@ def test_other_ways_to_a_distribution(body, output):
     ("body", "spread", "output"),
     [
         (f"{SIGMOID} y = Sub(one, p)", 22, lambda x: (-x).sigmoid()),
+        (
+            f"{SIGMOID} s = Shape(p) o = Expand(one, s) y = Sub(o, p)",
+            22,
+            lambda x: (-x).sigmoid(),
+        ),
+        (
+            f"{SIGMOID} m = ReduceMean(p, i1) s = Shape(p) o = Expand(one, s) y = Sub(o, m)",
+            3,
+            lambda x: (-x).sigmoid().mean(1, True).expand(2, 3, 4),
+        ),
+        (
+            f"{SIGMOID} t = Transpose<perm=[0,2,1]>(x) a = Softmax(t) y = MatMul(a, p)",
+            3,
+            lambda x: x.mT.softmax(2) @ x.sigmoid(),
+        ),
         (f"{SIGMOID} y = Log(p)", 22, torch.sigmoid),
         ("n = Neg(x) s = Softplus(n) y = Neg(s)", 22, torch.sigmoid),
         ("n = Neg(x) e = Exp(n) s = Add(one, e) y = Reciprocal(s)", 22, torch.sigmoid),
@@ -303,6 +318,16 @@ def test_each_tensor_after_the_logits_has_its_true_gradient(loss, logarithm):
     x = confident(22)
     found = compare(model, loss, x, output, wrt=("x", "p", "m", "y"))
     np.testing.assert_allclose(found["p"], output(torch.tensor(x))[1]["p"], atol=1e-6)
+
+
+def test_the_inner_values_of_a_spelled_out_sigmoid():
+    def output(x):
+        e = x.exp()
+        s = 1 + e
+        return e / s, {"e": e, "s": s}
+
+    model = head("e = Exp(x) s = Add(one, e) y = Div(e, s)")
+    compare(model, "bce", confident(3), output, wrt=("x", "e", "s"))
 
 
 def test_a_loss_function_that_also_reads_the_output_itself():

@@ -60,7 +60,14 @@ def cross_entropy(
         def agreement() -> Fraction:
             return count_true(op.Equal(predicted(scores), predicted(shares))), count
 
-        return Objective(value, [given], count, {"accuracy": agreement}, reading=str(read))
+        return Objective(
+            value,
+            [given],
+            count,
+            {"accuracy": agreement},
+            check=partial(_check_fractions, "labels"),
+            reading=str(read),
+        )
 
     others = [other for other in range(scores.rank) if other != axis]
     given, labels = input_like("labels", scores, np.int64, others)
@@ -109,6 +116,14 @@ def _check_labels(classes: int, ignore_index: int, arrays: Mapping[str, Array]) 
     refuse_labels(labels, wrong, f"The classes are 0 to {classes - 1}")
 
 
+def _check_fractions(name: str, arrays: Mapping[str, Array]) -> None:
+    values = arrays[name]
+    refuse_labels(values, ~((values >= 0) & (values <= 1)), "It must be from 0 to 1", name)
+
+
+_check_targets = partial(_check_fractions, "targets")
+
+
 def _fractions_like(x: Tensor, count: Size) -> tuple[Tensor, Tensor, Tensor]:
     """The input `targets`, its value, and `count` once that is known to be from 0 to 1."""
     given, targets = input_like("targets", x)
@@ -140,7 +155,9 @@ def bce(model: ModelTensors, of: str, *, reads: str | None) -> Objective:
         return count_true(op.Equal(is_positive, targets > 0.5)), count
 
     value = mean_of(terms.sum(), count)
-    return Objective(value, [given], count, {"accuracy": accuracy}, reading=str(read))
+    return Objective(
+        value, [given], count, {"accuracy": accuracy}, check=_check_targets, reading=str(read)
+    )
 
 
 def dice(
@@ -165,4 +182,6 @@ def dice(
     given, targets, count = _fractions_like(p, count_of(map(p.size, kept)))
     summed = [other for other in range(p.rank) if other not in kept]
     overlap = (2 * (p * targets).sum(summed) + smooth) / ((p + targets).sum(summed) + smooth)
-    return Objective(mean_of((1 - overlap).sum(), count), [given], count, reading=reading)
+    return Objective(
+        mean_of((1 - overlap).sum(), count), [given], count, check=_check_targets, reading=reading
+    )

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, fields, replace
+from numbers import Integral, Real
 
 from onnx_ops.errors import InputError, suggest
 from onnx_ops.graph.nodes import Tensor
@@ -68,7 +69,12 @@ class Loss:
             if getattr(self, option.name) != option.default and option.name not in self._options():
                 raise InputError(f"the loss {self.name!r} has no option `{option.name}`")
         check_kind(self.reads)
-        if not 0 <= self.label_smoothing <= 1:
+        for name in ("blank", "class_axis", "ignore_index"):
+            if not isinstance(value := getattr(self, name), Integral | None):
+                raise InputError(f"`{name}` must be a whole number, not {value!r}")
+        if self.soft_labels not in (True, False):
+            raise InputError(f"`soft_labels` must be True or False, not {self.soft_labels!r}")
+        if not isinstance(self.label_smoothing, Real) or not 0 <= float(self.label_smoothing) <= 1:
             raise InputError(f"`label_smoothing` must be from 0 to 1, not {self.label_smoothing}")
         if self.soft_labels and self.ignore_index != Loss.ignore_index:
             raise InputError("`ignore_index` has no use with `soft_labels`")
@@ -97,7 +103,8 @@ def objective_of(loss: Loss, model: ModelTensors, of: str | None) -> Objective:
         raise InputError(f"there is no loss {loss.name!r}", remedy=remedy)
     if of not in (None, loss.name):
         raise InputError(f"the loss is the model's own {loss.name!r}, so `of` has no use")
-    return Objective(as_scalar(find_output(model, loss.name)[1], "the loss"))
+    value = as_scalar(find_output(model, loss.name)[1], "the loss")
+    return Objective(value, reading=f"{loss.name!r} as it is")
 
 
 def _class_weights(given: object) -> tuple[float, ...]:

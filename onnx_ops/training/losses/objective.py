@@ -44,7 +44,7 @@ def count_true(condition: Tensor) -> Tensor:
     return condition.astype(np.int64).sum()
 
 
-def refuse_labels(labels: Array, wrong: Array, remedy: str) -> None:
+def refuse_labels(labels: Array, wrong: Array, remedy: str, name: str = "labels") -> None:
     if wrong.any():
         index = np.argwhere(wrong)[0].tolist()
-        raise InputError(f"labels{index} is {labels[tuple(index)]}", remedy=remedy)
+        raise InputError(f"{name}{index} is {labels[tuple(index)]}", remedy=remedy)

@@ -101,7 +101,7 @@ class Survey:
             at = node.outputs.index(x) + (node.op_type == "Loop")
             return [body.outputs[at] for body in bodies] + floats
         if _is_layer(node):
-            return floats if _has_fixed_kernel(node) else []
+            return floats if _has_fixed_kernel(node) or _mixes_activations(node) else []
         if node.op_type in ("QuantizeLinear", "DequantizeLinear") or (
             patterns.selects(node) or patterns.averages(node)
         ):
@@ -124,7 +124,7 @@ class Survey:
         if node.op_type != "If" and (node.bodies or node.function):
             return _of_body(node, x, parts)
         if _is_layer(node):
-            return replace(_unknown(parts), is_learnt=True)
+            return _of_layer(node, parts)
         found = _of_operator(node, parts)
         is_squashed = found.is_fraction and found.high > 0.99 and not found.is_inert
         return replace(found, source=node) if is_squashed and not found.source else found
@@ -140,6 +140,20 @@ def _has_fixed_kernel(node: Node) -> bool:
     if node.op_type not in ("MatMul", "Conv") or kernel is None or kernel.data is None:
         return False
     return not patterns.trains(kernel)
+
+
+def _mixes_activations(node: Node) -> bool:
+    return node.op_type in ("MatMul", "Einsum") and all(x.data is None for x in node.operands)
+
+
+def _of_layer(node: Node, parts: list[Evidence]) -> Evidence:
+    if _mixes_activations(node):
+        if not all(part.holds_probabilities for part in parts):
+            return Evidence(is_learnt=True)
+        if node.op_type == "MatMul" and (-1 in parts[0].axes or -2 in parts[1].axes):
+            axes = (parts[0].axes & {-2}) | (parts[1].axes & {-1})  # attention over probabilities
+            return replace(_distribution(node, axes), is_distribution=bool(axes))
+    return replace(_unknown(parts), is_learnt=True)
 
 
 def _is_l1_normalizer(node: Node) -> bool:
@@ -209,8 +223,8 @@ def _number(value: float) -> Evidence:
 
 def _of_operator(node: Node, parts: list[Evidence]) -> Evidence:
     name = node.op_type
-    if name == "ConstantOfShape":
-        return _number(float(np.ravel(node.attr("value", 0))[0]))
+    if name == "ConstantOfShape" and (value := patterns.number(node.output)) is not None:
+        return _number(value)
     if name == "Cast" and node.input.facts.dtype == np.bool_:
         return Evidence(0, 1, is_inert=True)
     if not parts:
@@ -248,8 +262,8 @@ def _of_operator(node: Node, parts: list[Evidence]) -> Evidence:
             return replace(_unknown(parts), log_scale=math.nan)
         case "Exp" if first.holds_log_probabilities:
             return replace(parts[0], low=0, high=1, log_scale=0)
-        case "Neg" if (inner := node.input.node) is not None and inner.op_type == "Softplus":
-            return _logarithm(Evidence(source=inner, is_learnt=True))  # a log-sigmoid
+        case "Neg" if patterns.is_log_sigmoid(node):
+            return _logarithm(Evidence(source=node, is_learnt=True))
         case "Neg":
             return _product(first, _number(-1))
         case "Reciprocal":

@@ -28,6 +28,7 @@ from onnx_ops.training.losses.reading.log_arithmetic import (
 from onnx_ops.training.losses.reading.patterns import MAXIMA, SLACK, SOFTMAXES, number
 from onnx_ops.training.losses.reading.probes import probe_of
 
+_BROADCASTING = frozenset("Add Sum Sub Mul Div Max Min".split())
 _ROUNDING = 1e-6
 # The exponential of this still fits float32.
 _LARGEST_EXPONENT = 80.0
@@ -56,6 +57,8 @@ class LogDomain:
         if (x, goal) not in self._made:
             result = self._from_structure(self._survey.unfused(x), goal)
             result = self._from_value(x, goal) if result is None else result
+            if x.node and x.node.op_type in _BROADCASTING and result.facts.shape != x.facts.shape:
+                result = op.Expand(result, op.Shape(x))  # an operand may have dropped out
             self._made[x, goal] = assume_shape(result, x.facts.shape)
         return self._made[x, goal]
 
@@ -240,7 +243,8 @@ class LogDomain:
 
     def _log_of_other_shares(self, node: Node) -> Tensor | None:
         """`log(1 - a / total)`, where `total` is `a + b`, or the sum of `a`."""
-        total = node.operands[-1]
+        if probe_of(total := node.operands[-1]) is not None:
+            return None
         a = node.input if node.op_type == "Div" else constant(1, total.dtype)
         if (b := patterns.other_addend(total, a)) is not None and self._survey(b).low >= 0:
             return self(b, Goal()) - self(total, Goal())

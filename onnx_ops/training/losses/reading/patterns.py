@@ -1,5 +1,7 @@
 """The operators that probabilities pass through, and activations that are spelled out."""
 
+import numpy as np
+
 from onnx_ops.graph.nodes import Node, Tensor
 from onnx_ops.graph.schemas import ONE_TO_ONE, VIEWS
 from onnx_ops.training.losses.reading.axes import Axes, reduced_axes
@@ -42,6 +44,10 @@ def _extrapolates(node: Node) -> bool:
 
 def number(x: Tensor | None) -> float | None:
     """The value of all of `x`'s elements, if they are equal and training leaves them so."""
+    if x is not None and (node := x.node) is not None and x.constant is None:
+        if node.op_type == "ConstantOfShape":
+            return float(np.ravel(node.attr("value", 0))[0])
+        return number(node.input) if node.op_type in ("Expand", "Identity") else None
     if x is None or (value := x.constant) is None or not value.size or trains(x):
         return None
     return float(value.flat[0]) if (value == value.flat[0]).all() else None
@@ -76,12 +82,16 @@ def are_complements(a: Tensor, b: Tensor) -> bool:
             continue
         if second.op_type == "Sub" and _same(second.operands[1], p):
             one = second.input.constant
-            return one is not None and bool((one == 1).all())
+            return number(second.input) == 1 if one is None else bool((one == 1).all())
         if first.op_type == second.op_type == "Sigmoid":
             negation = _maker(second.input, "Neg")
             if negation is not None and _same(negation.input, first.input):
                 return True
     return False
+
+
+def is_log_sigmoid(node: Node) -> bool:
+    return node.op_type == "Neg" and _maker(node.input, "Softplus") is not None
 
 
 def summed_axes(total: Tensor, x: Tensor) -> Axes | None:
@@ -115,7 +125,7 @@ def log_summed_axes(total: Tensor, z: Tensor) -> Axes | None:
 
 def other_addend(total: Tensor, part: Tensor) -> Tensor | None:
     """`b`, if `total` is `part + b`."""
-    if (node := total.node) is not None and node.op_type == "Add":
+    if (node := without_probe(total).node) is not None and node.op_type == "Add":
         for a, b in [node.operands, node.operands[::-1]]:
             if a is part or (number(a) is not None and number(a) == number(part)):
                 return b
