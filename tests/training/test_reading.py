@@ -407,3 +407,26 @@ def test_a_fused_sigmoid():
     model.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
     w = torch.tensor(noise(0, 4, 2)).double()
     compare(model, "bce", 8 * noise(1, 5, 4), lambda x: (x @ w).sigmoid())
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+@pytest.mark.parametrize("family", ["perceptron", "logistic", "one-vs-rest"])
+def test_scikit_learn_classifiers(family, classes):
+    skl2onnx = pytest.importorskip("skl2onnx")
+    from sklearn.linear_model import LogisticRegression, SGDClassifier
+    from sklearn.neural_network import MLPClassifier
+
+    estimator = {
+        "perceptron": MLPClassifier([4], tol=1, random_state=0),
+        "logistic": LogisticRegression(),
+        "one-vs-rest": SGDClassifier("log_loss", alpha=1, random_state=0),
+    }[family]
+    x = noise(0, 30, 3)
+    labels = x[:, :classes].argmax(1)
+    p = estimator.fit(x, labels).predict_proba(x)
+    # This export divides by a sum that it first patches where it is 0, which proves no range.
+    reads = "probabilities" if (family, classes) == ("one-vs-rest", 3) else None
+    loss = Loss("cross-entropy", reads=reads)
+    model = onnx_ops.gradient(skl2onnx.to_onnx(estimator, x), wrt="X", loss=loss)
+    found = run(model, {"X": x, "labels": labels})
+    np.testing.assert_allclose(found["loss"], -np.log(p[range(30), labels]).mean(), rtol=1e-5)
