@@ -1,4 +1,4 @@
-"""How long a Trainer takes to start, and its peaks: `python -m benchmarks.starting decoder|weights`.
+"""A Trainer's start and its peaks: `python -m benchmarks.starting decoder|weights`.
 
 `decoder` exports a language model of SmolLM2-135M's shape, with a cache and random weights.
 `weights` starts on chains of 100, 1,000 and 4,000 small weights. `--size` gives another number of
