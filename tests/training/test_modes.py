@@ -55,6 +55,12 @@ def test_dropout_acts_in_steps_alone_whatever_is_frozen(place, wrt):
         assert run(make(model, loss=squares, wrt=wrt), ONES)["loss"] == pytest.approx(2, abs=0.3)
 
 
+@pytest.mark.parametrize("place", ["branch", "loop", "scan"])
+def test_a_gradient_through_dropout_in_a_body_is_refused(place):
+    with pytest.raises(onnx_ops.GradientError, match="draws random numbers"):
+        Trainer(with_dropout(place), loss=squares, wrt="before", threads=1)
+
+
 def test_each_run_of_the_model_draws_its_own_mask():
     def loss(model):
         return ((model["y"] - model()["y"]) ** 2).mean()

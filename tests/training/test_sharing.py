@@ -70,6 +70,7 @@ def test_some_weights_are_set_from_lists(trainer):
         ({"head.bais": np.zeros(3)}, "Did you mean 'head.bias'"),
         ({"head.bias": np.zeros(1)}, r"shape \[3\], not \[1\]"),
         ({"head.bias": [0, np.nan, 0]}, "no NaN"),
+        ({"head.bias": [0, 1e300, 0]}, "too large for float32"),
         ({"head.bias": ["a", "b", "c"]}, "must hold numbers"),
     ],
 )
@@ -168,10 +169,36 @@ check()
 """
 
 
+FORKING_DURING_NESTED_CALLS = """
+import os, threading, time
+from onnx_ops import Trainer
+from tests.training.models import classes_batch, classifier
+
+inside, scores = threading.Event(), []
+
+def batches():
+    inside.set()
+    time.sleep(0.05)  # the fork now waits for this evaluation
+    teacher = Trainer(classifier(), loss="cross-entropy", threads=1)
+    teacher.predict(classes_batch(0))
+    yield classes_batch(0)
+
+student = Trainer(classifier(), loss="cross-entropy", threads=1)
+thread = threading.Thread(target=lambda: scores.append(student.evaluate(batches())))
+thread.start()
+inside.wait()
+if not (child := os.fork()):
+    os._exit(0)
+thread.join()
+assert os.waitpid(child, 0)[1] == 0 and scores
+"""
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
-def test_a_forked_child_goes_on_from_a_whole_step_and_exits(monkeypatch):
-    command, root = [sys.executable, "-c", FORKING], Path(__file__).parents[2]
+@pytest.mark.parametrize("script", [FORKING, FORKING_DURING_NESTED_CALLS], ids=["steps", "nested"])
+def test_a_fork_waits_for_a_whole_call_and_the_child_exits(script, monkeypatch):
+    command, root = [sys.executable, "-c", script], Path(__file__).parents[2]
     monkeypatch.delenv("ORT_DISABLE_TELEMETRY")  # the package must set it itself
     done = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=120)
     assert done.returncode == 0, done.stderr

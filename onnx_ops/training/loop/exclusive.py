@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+import time
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +16,9 @@ class ForkSafeLock:
         self._lock = threading.RLock()
         with _registry:
             _LOCKS.add(self)
+
+    def acquire(self, seconds: float) -> bool:
+        return self._lock.acquire(timeout=seconds)
 
     def __enter__(self) -> None:
         self._lock.acquire()
@@ -29,10 +33,21 @@ _held: list[ForkSafeLock] = []
 
 
 def _before_fork() -> None:
+    """Take every lock. A thread that holds one may need another, so let go of all now and then."""
+    patience = 0.1
+    while not _took_all(patience):
+        _after_fork()
+        time.sleep(0.01)
+        patience *= 2
+
+
+def _took_all(seconds: float) -> bool:
     _registry.acquire()
     for lock in list(_LOCKS):
-        lock.__enter__()
+        if not lock.acquire(seconds):
+            return False
         _held.append(lock)
+    return True
 
 
 def _after_fork() -> None:

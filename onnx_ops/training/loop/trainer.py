@@ -284,5 +284,7 @@ def _checked_weights(arrays: object, weights: Mapping[str, Tensor]) -> dict[str,
             raise InputError(f"{name!r} must have the shape {[*shape]}, not {[*array.shape]}")
         if array.dtype.kind not in "fiu" or np.isnan(array).any():
             raise InputError(f"{name!r} must hold numbers, and no NaN")
+        if (np.isfinite(array) & (np.abs(array) > np.finfo(weights[name].dtype).max)).any():
+            raise InputError(f"{name!r} holds a number too large for {weights[name].dtype}")
         checked[f"weight/{name}"] = array
     return checked
