@@ -43,6 +43,34 @@ POOLS = [
 IMAGE = values(2, 2, 6, 7)
 
 ROWS = [
+    # With SAME, onnxruntime moves windows that leave gaps towards the middle.
+    *(
+        row(
+            "Conv",
+            values(1, channels, 8, 12),
+            values(channels, channels // group, 1, 2),
+            group=group,
+            strides=[4, 6],
+            auto_pad=mode,
+        )
+        for channels, group, mode in [
+            (2, 1, "SAME_UPPER"),
+            (2, 2, "SAME_LOWER"),
+            (8, 1, "SAME_UPPER"),
+        ]
+    ),
+    row("LpPool", values(1, 1, 12), kernel_shape=[2], strides=[6], auto_pad="SAME_LOWER"),
+    row(
+        "AveragePool",
+        values(1, 1, 16),
+        opset=19,
+        kernel_shape=[2],
+        strides=[8],
+        dilations=[3],
+        ceil_mode=1,
+        auto_pad="SAME_UPPER",
+    ),
+    row("AveragePool", values(1, 1, 1, 4), kernel_shape=[2, 2], strides=[2, 2]),
     *(conv("Conv", (6, 7), *kernel, **attrs) for kernel in KERNELS for attrs in GEOMETRIES),
     *(
         conv("ConvTranspose", (4, 5), *kernel, **attrs)

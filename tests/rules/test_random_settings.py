@@ -86,6 +86,32 @@ def slice_(rng):
     return row("Slice", normal(rng, *rng.integers(1, 7, 3)), bounds(), bounds(), [-1, 0], steps)
 
 
+def window(rng, taps):
+    """Strides may leave gaps, and a window may be longer than the input."""
+    attrs = {"kernel_shape": [taps], "strides": [pick(rng, 1, 2, 3, 6, 8)]}
+    if (mode := pick(rng, "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")) == "NOTSET":
+        return attrs | {"pads": rng.integers(0, taps, 2).tolist()}
+    return attrs | {"auto_pad": mode}
+
+
+def conv(rng):
+    taps = pick(rng, 1, 2, 3)
+    x, weight = normal(rng, 1, 2, rng.integers(3, 18)), fixed(normal(rng, 2, 2, taps))
+    return row("Conv", x, weight, **window(rng, taps))
+
+
+def average_pool(rng):
+    return row(
+        "AveragePool",
+        normal(rng, 1, 2, rng.integers(4, 18)),
+        opset=19,
+        dilations=[pick(rng, 1, 1, 2)],
+        ceil_mode=pick(rng, 0, 1),
+        count_include_pad=pick(rng, 0, 1),
+        **window(rng, pick(rng, 1, 2)),
+    )
+
+
 def is_adjoint(entry, rng):
     """`None` if onnxruntime rejects the setting."""
     feeds = entry.feeds()
@@ -101,7 +127,7 @@ def is_adjoint(entry, rng):
     return abs(np.vdot(forward, g) - np.vdot(probe, back)) <= 1e-4 * (1 + np.linalg.norm(g))
 
 
-@pytest.mark.parametrize("draw", [resize, grid_sample, roi_align, pad, slice_])
+@pytest.mark.parametrize("draw", [resize, grid_sample, roi_align, pad, slice_, conv, average_pool])
 def test_the_gradient_is_the_adjoint(draw):
     verdicts = {}
     for seed in range(DRAWS):

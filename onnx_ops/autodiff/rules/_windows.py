@@ -40,15 +40,31 @@ class Window:
 
     @staticmethod
     def of(node: Node, weight: Tensor | None = None) -> Window:
-        """The window of a Conv or a pool."""
+        """The window of a Conv."""
         window, mode = Window.declared(node, weight), node.attr("auto_pad")
         if not mode.startswith("SAME"):
             return window
-        totals = []
-        for axis, (span, stride) in enumerate(zip(window.spans, window.strides, strict=True)):
-            last = 0 if stride == 1 else (node.input.size(2 + axis) - 1) % stride
-            totals.append(at_least_zero(span - 1 - last))
-        return window.with_total_padding(totals, more_after=mode == "SAME_UPPER")
+        return window.padded_to_keep_size(node.input, window.spans, mode, ignored_gap=1)
+
+    def padded_to_keep_size(
+        self, x: Tensor, spans: Sequence[Size], mode: str, ignored_gap: int = 0
+    ) -> Window:
+        """With the padding that `mode`, SAME_UPPER or SAME_LOWER, gives windows of these spans.
+
+        Where the windows leave a gap at the end of `x`, onnxruntime moves them up by half of what
+        exceeds `ignored_gap`, so `before` is negative.
+        """
+        needed = [
+            span - 1 - (0 if stride == 1 else (x.size(2 + axis) - 1) % stride)
+            for axis, (span, stride) in enumerate(zip(spans, self.strides, strict=True))
+        ]
+        is_upper = mode == "SAME_UPPER"
+        window = self.with_total_padding([at_least_zero(n) for n in needed], more_after=is_upper)
+        before = [
+            size - at_least_zero(-total - ignored_gap - int(not is_upper)) // 2 if gaps else size
+            for size, total, gaps in zip(window.before, needed, self.may_start_late, strict=True)
+        ]
+        return window.with_padding(before, window.after)
 
     def with_total_padding(self, totals: Sequence[Size], more_after: bool) -> Window:
         less = [total // 2 for total in totals]
@@ -65,6 +81,12 @@ class Window:
     @property
     def spans(self) -> list[Size]:
         return [(k - 1) * d + 1 for k, d in zip(self.kernel, self.dilations, strict=True)]
+
+    @property
+    def may_start_late(self) -> list[bool]:
+        """For each axis, whether the stride is so long that SAME can make `before` negative."""
+        taps = (size if isinstance(size, int) else 1 for size in self.kernel)
+        return [stride > size + 1 for stride, size in zip(self.strides, taps, strict=True)]
 
     @property
     def pads(self) -> list[int] | None:
@@ -113,4 +135,10 @@ def spread(g: Tensor, weight: Tensor, window: Window, sizes: Sequence[Size]) -> 
         group=window.groups,
         output_padding=[stride - 1 for stride in window.strides],
     )
-    return crop(whole, window.before, sizes)
+    pairs = zip(window.before, window.may_start_late, strict=True)
+    skipped = [at_least_zero(-size) if late else 0 for size, late in pairs]
+    starts = [
+        a + b if isinstance(b, Tensor) or b else a
+        for a, b in zip(window.before, skipped, strict=True)
+    ]
+    return crop(pad(whole, skipped, [0] * window.rank), starts, sizes)

@@ -2,9 +2,8 @@
 
 from onnx_ops.autodiff.registry import lowering, vjp
 from onnx_ops.autodiff.rules._routing import same_operator
-from onnx_ops.autodiff.rules._windows import Window, convolve, crop, pad, spread
-from onnx_ops.errors import GradientError
-from onnx_ops.graph import Node, Tensor, full, op, reshape_like
+from onnx_ops.autodiff.rules._windows import Window, at_least_zero, convolve, crop, pad, spread
+from onnx_ops.graph import Node, Tensor, as_tensor, full, op, reshape_like
 from onnx_ops.graph.helpers import as_float, count_of
 from onnx_ops.graph.nodes import all_outputs
 
@@ -25,24 +24,46 @@ def max_pool(node: Node, g: Tensor) -> Tensor:
 def average_pool(node: Node, g: Tensor) -> Tensor:
     x, window = node.input, _window(node)
     if window.pads == [0] * 2 * window.rank and not node.attr("ceil_mode"):
-        return _to_members(g / as_float(count_of(window.kernel), g), x, window)
+        return _to_members(g * _share_without_padding(node, window), x, window)
     # Averaging ones shows which divisor onnxruntime uses at each border.
     ones = full([1, 1, *x.sizes()[2:]], 1, x.dtype)
     steps = zip(window.spans, window.strides, strict=True)
     generous = window.with_padding(window.before, [span + stride for span, stride in steps])
-    sums = convolve(ones, full([1, 1, *window.kernel], 1, x.dtype), generous)
+    reached = _within_reach(node, window, ones)
+    sums = convolve(reached, full([1, 1, *window.kernel], 1, x.dtype), generous)
     members = op.Max(crop(sums, [0] * window.rank, g.sizes()[2:]), 1)
-    return _to_members(g * (same_operator(node, ones) / members), x, window)
+    shares = _to_members(g * (same_operator(node, ones) / members), x, window)
+    return shares if reached is ones else shares * reached
+
+
+def _within_reach(node: Node, window: Window, ones: Tensor) -> Tensor:
+    """`ones`, but 0 in the gap that SAME leaves at the end, where a dilated window is cut."""
+    if not node.attr("auto_pad").startswith("SAME") or max(window.dilations) == 1:
+        return ones
+    axes = zip(ones.sizes()[2:], window.kernel, window.strides, window.before, strict=True)
+    gaps = [at_least_zero((n - 1) % stride + 1 - taps + before) for n, taps, stride, before in axes]
+    none = [0] * window.rank
+    return pad(pad(ones, none, [-gap for gap in gaps]), none, gaps)
+
+
+def _share_without_padding(node: Node, window: Window) -> Tensor | float:
+    """One over an average's divisor. onnxruntime allows a window that is longer than the input."""
+    x = node.input
+    axes = list(zip(x.sizes()[2:], window.spans, window.strides, strict=True))
+    if all(s == 1 or (isinstance(n, int) and isinstance(k, int) and n >= k) for n, k, s in axes):
+        return 1 / as_float(count_of(window.kernel), x)
+    sizes = [op.Min(as_tensor(size), span) for size, span, _ in axes]
+    members = count_of((n + d - 1) // d for n, d in zip(sizes, window.dilations, strict=True))
+    average = same_operator(node, full([1, 1, *sizes], 1, x.dtype), auto_pad=None)
+    return average / as_float(members, x)
 
 
 def _window(node: Node) -> Window:
-    window = Window.of(node)
-    if node.attr("auto_pad").startswith("SAME") and max(window.dilations) > 1:
-        raise GradientError(
-            "with dilations, onnxruntime and ONNX disagree on what SAME padding is",
-            remedy="Give explicit `pads`",
-        )
-    return window
+    """For SAME, onnxruntime's pools pad as if they had no dilation."""
+    window = Window.declared(node)
+    if not (mode := node.attr("auto_pad")).startswith("SAME"):
+        return window
+    return window.padded_to_keep_size(node.input, window.kernel, mode)
 
 
 def _to_members(g: Tensor, x: Tensor, window: Window) -> Tensor:

@@ -11,6 +11,7 @@ from onnx_ops.autodiff.rules._interpolation import Taps, cubic_kernel, cubic_tap
 from onnx_ops.autodiff.rules._pointwise import indicator
 from onnx_ops.autodiff.rules._routing import same_operator
 from onnx_ops.autodiff.walk import pullback, wanted
+from onnx_ops.errors import GradientError
 from onnx_ops.graph import Node, Size, Tensor, arange, as_tensor, constant, op, vector
 
 
@@ -105,6 +106,11 @@ def _scales_from_sizes(node: Node, sizes: Tensor) -> tuple[Tensor, list[bool]]:
     scales = _float(sizes) / _float(vector(*map(x.size, listed)))
     if (policy := node.attr("keep_aspect_ratio_policy")) == "stretch":
         return scales, [known is None or known[i] != x.shape[a] for i, a in enumerate(listed)]
+    if min(node.attr("axes") or [0]) < 0:
+        raise GradientError(
+            "with `keep_aspect_ratio_policy`, onnxruntime does not resize negative `axes`",
+            remedy="Count the axes from the front",
+        )
     common = scales.min() if policy == "not_larger" else scales.max()
     return op.Expand(common, [len(listed)]), [True] * len(listed)
 
@@ -143,11 +149,22 @@ def _nearest(node: Node, axis: _Axis) -> Taps:
     else:
         roi = op.Concat([0.0], axis.start.unsqueeze(0), [1.0], axis.end.unsqueeze(0), axis=0)
         # The row is doubled, or onnxruntime would skip an axis that happens to keep its length.
-        scales = op.Concat([2.0], axis.scale.unsqueeze(0), axis=0)
-        target = [scales] if sizes is None else [None, vector(2, axis.new_size)]
-        read = resized(positions.unsqueeze(0), roi, *target)[0]
+        if sizes is not None:
+            read = resized(positions.unsqueeze(0), roi, None, vector(2, axis.new_size))[0]
+        else:
+            read = resized(positions.unsqueeze(0), roi, _doubling_rows(node, axis))[0]
+            read = op.Where(op.Equal(axis.scale, 1), _steps(axis), read)
     indices = read.astype(np.int64).reshape(axis.new_size, 1)
     return Taps(indices, indicator(indices >= 0, node.input)).clamped(axis.size)
+
+
+def _doubling_rows(node: Node, axis: _Axis) -> Tensor:
+    """The scales 2 and the axis's own. As a literal they show that the result's size is certain."""
+    given, at = node.optional(2), _listed_axes(node).index(axis.index)
+    assert given is not None
+    if given.constant is None:
+        return op.Concat([2.0], given[at : at + 1], axis=0)
+    return constant([2.0, given.constant[at]], np.float32)
 
 
 def _steps(axis: _Axis) -> Tensor:

@@ -10,8 +10,8 @@ import numpy as np
 
 from onnx_ops.errors import GraphError
 from onnx_ops.graph.builder import op
-from onnx_ops.graph.helpers import reshape_like
-from onnx_ops.graph.nodes import Node, Tensor, constant
+from onnx_ops.graph.helpers import arange, reshape_like
+from onnx_ops.graph.nodes import Node, Tensor, as_tensor, constant
 from onnx_ops.graph.schemas import BASE_OPSET
 
 OLDEST_OPSET = 7
@@ -45,13 +45,19 @@ def upgrade(node: Node, outputs: int) -> list[Tensor] | None:
         case "Softmax" | "LogSoftmax" | "Hardmax" if opset < 13:
             return _over_trailing_axes(node)
         case "Upsample" | "Resize" if opset < 11:
-            _resize(node)
+            return _resize(node)
         case "Resize" if opset < 13:
             empty = [x is not None and x.facts.shape == (0,) for x in node.inputs]
             node.inputs = [None if gone else x for x, gone in zip(node.inputs, empty, strict=True)]
         case "CastLike" if not node.attrs and node.operands[-1].facts.dtype is not None:
             # It has no kernel of its own, and would keep its second input alive.
             return [node.input.astype(node.operands[-1].dtype)]
+        case "Squeeze" if (axes := node.optional(1)) is not None and axes.facts.shape == (0,):
+            node.inputs.pop()  # onnxruntime squeezes every axis then, and ONNX infers that of none
+        case "NonZero" if node.input.facts.shape == ():
+            node.inputs = [node.input.unsqueeze(0)]  # as onnxruntime reads a scalar
+        case "PRelu" if _slope_enlarges(*node.operands):
+            node.inputs[0] = op.Expand(node.input, op.Shape(node.operands[1]))
         case "Scatter":
             node.op_type = "ScatterElements"
         case "Split" if opset < 18 and node.optional(1) is None:
@@ -80,16 +86,40 @@ def _over_trailing_axes(node: Node) -> list[Tensor] | None:
     return [reshape_like(getattr(op, node.op_type)(op.Flatten(x, axis=axis), axis=-1), x)]
 
 
-def _resize(node: Node) -> None:
+def _slope_enlarges(x: Tensor, slope: Tensor) -> bool:
+    """onnxruntime broadcasts PRelu's input too, while ONNX infers that it keeps its shape."""
+    if x.facts.shape is None or slope.facts.shape is None:
+        return False
+    pairs = zip(reversed(x.shape), reversed(slope.shape), strict=False)
+    return slope.rank > x.rank or any(size == 1 and other != 1 for size, other in pairs)
+
+
+def _resize(node: Node) -> list[Tensor] | None:
     x, scales = node.operands
+    if node.attrs.get("mode", "nearest") == "nearest":
+        # The old rule rounds down along an axis that it enlarges, and up along one that it shrinks.
+        factors = np.ones(1) if node.op_type == "Upsample" else scales.constant
+        if factors is None or factors.min() < 1 < factors.max():
+            return [_nearest_by_axis(x, scales)]
+        node.attrs["nearest_mode"] = "ceil" if factors.min() < 1 else "floor"
     node.op_type, node.inputs = "Resize", [x, None, scales]
     node.attrs["coordinate_transformation_mode"] = "asymmetric"
-    if node.attrs.get("mode", "nearest") == "nearest":
-        # The old rule rounds down when it enlarges, and up when it shrinks.
-        factors = np.ones(1) if scales.constant is None else scales.constant
-        if factors.min() < 1 < factors.max():
-            raise GraphError("it both enlarges and shrinks, as no later opset does", node=str(node))
-        node.attrs["nearest_mode"] = "ceil" if factors.min() < 1 else "floor"
+    return None
+
+
+def _nearest_by_axis(x: Tensor, scales: Tensor) -> Tensor:
+    """A nearest Resize-10 that may round both ways, which no later Resize does."""
+    rank = count if isinstance(count := scales.size(0), int) else x.rank
+    sizes = op.Shape(x)
+    counts = (sizes.astype(np.float32) * scales).astype(np.int64)
+    # onnxruntime copies its input whenever the shape stays the same.
+    steps = op.Where((~op.Equal(counts, sizes)).astype(np.int64).sum() > 0, scales, 1)
+    for axis in range(rank):
+        if scales.constant is None or scales.constant[axis] != 1:
+            at = arange(counts[axis]).astype(np.float32) / steps[axis]
+            nearest = op.Where(steps[axis] < 1, op.Ceil(at), op.Floor(at)).astype(np.int64)
+            x = op.Gather(x, op.Min(nearest, as_tensor(x.size(axis) - 1)), axis=axis)
+    return x
 
 
 def _batch_norm(node: Node, outputs: int) -> list[Tensor] | None:

@@ -9,7 +9,8 @@ import onnx_ir as ir
 from onnx.defs import OpSchema
 
 from onnx_ops.errors import GraphError
-from onnx_ops.graph.shapes import symbols
+from onnx_ops.graph.shapes import einsum, symbols
+from onnx_ops.graph.shapes.disputed import disputed_axes, has_disputed_count, without_sizes
 from onnx_ops.graph.shapes.known_values import items_of, known_value
 from onnx_ops.graph.shapes.onnx_inference import onnx_inference
 from onnx_ops.graph.shapes.symbols import Dim, Shape, Symbol
@@ -18,7 +19,7 @@ from onnx_ops.graph.shapes.tensor_info import TensorInfo, facts_of_type
 _BROADCASTING = frozenset(
     (
         "Add Sub Mul Div Pow Mod Max Min Sum Mean Where And Or Xor Equal Less LessOrEqual "
-        "Greater GreaterOrEqual"
+        "Greater GreaterOrEqual PRelu"
     ).split()
 )
 _WINDOWED = frozenset(["Conv", "MaxPool", "AveragePool", "LpPool"])
@@ -40,11 +41,21 @@ def infer(
         return [_with_element_rank(outputs[0], schema.name, inputs)]
     if schema.domain or not inputs or inputs[0] is None or inputs[0].container is not None:
         return outputs
-    first = outputs[0]
+    source = inputs[0]
+    if schema.name == "Einsum" and outputs[0].shape is not None:
+        shapes = [x.shape for x in inputs if x is not None and x.shape is not None]
+        if len(shapes) == len(inputs):
+            return [replace(outputs[0], shape=einsum.result_shape(attrs["equation"], shapes))]
+    if has_disputed_count(schema.name, inputs):
+        return [replace(outputs[0], shape=symbols.unknown(1))]
+    if hidden := without_sizes(inputs, disputed_axes(schema.name, attrs, inputs)):
+        inputs = [hidden.get(index, facts) for index, facts in enumerate(inputs)]
+        outputs = onnx_inference(schema, opset, attrs, inputs, n)
+    source, first = hidden.get(0, source), outputs[0]
     _check_static_sizes(schema.name, attrs, inputs, first.shape)
     if first.dtype is None and schema.name in _SAME_SHAPE:
-        first = TensorInfo(inputs[0].dtype)
-    shape = _sharper_shape(schema.name, attrs, inputs, inputs[0].shape, first.shape)
+        first = TensorInfo(source.dtype)
+    shape = _sharper_shape(schema.name, attrs, inputs, source.shape, first.shape)
     first = first if shape is None else TensorInfo(first.dtype, shape)
     if schema.name == "MaxPool":
         return [replace(output, shape=first.shape) for output in outputs]
@@ -121,6 +132,8 @@ def _sharper_shape(
         return symbols.broadcast(shapes) if complete else None
     if op_type == "ConvTranspose" and complete:
         channels = symbols.product([shapes[1][1], attrs.get("group", 1)])
+        if wanted := attrs.get("output_shape"):
+            return (source[0], channels, *wanted[2 - len(source) :])
         certain = inferred is not None and attrs.get("auto_pad", "NOTSET") == "NOTSET"
         return (
             source[0],
@@ -136,14 +149,6 @@ def _sharper_shape(
         return (*symbols.broadcast([shape[:-2] for shape in shapes]), *inferred[-2:])
     if op_type == "Expand" and (target := _as_shape(second)) is not None:
         return symbols.broadcast([source, target])
-    if op_type == "Einsum" and inferred is not None and len(inputs) > 1:
-        # ONNX takes each letter's first size, which may be a 1 that is broadcast.
-        return tuple(dim if isinstance(dim, int) and dim != 1 else Symbol() for dim in inferred)
-    if op_type == "Resize" and inferred is not None and len(inputs) < 4:
-        # onnxruntime multiplies by a scale in float32, and can round to another size than ONNX.
-        scales = None if inputs[-1] is None else inputs[-1].constant
-        if scales is None or (scales % 1).any():
-            return tuple(a if a == b else Symbol() for a, b in zip(source, inferred, strict=True))
     if op_type == "Flatten":
         axis = attrs.get("axis", 1)
         return symbols.product(source[:axis]), symbols.product(source[axis:])
@@ -180,9 +185,8 @@ def _window_counts(
     mode = attrs.get("auto_pad", "NOTSET")
     counts: list[Dim] = []
     for axis, (size, taps) in enumerate(zip(source, kernel, strict=True)):
-        # With these, onnxruntime's size and the schema's can differ by one.
-        disputed = attrs.get("ceil_mode") or (mode.startswith("SAME") and dilations[axis] > 1)
-        if disputed or isinstance(taps, Symbol):
+        is_irregular = attrs.get("ceil_mode") or (mode.startswith("SAME") and dilations[axis] > 1)
+        if isinstance(taps, Symbol) or (is_irregular and isinstance(size, Symbol)):
             counts.append(Symbol())
         elif isinstance(size, int):
             counts.append(inferred[axis])
@@ -194,20 +198,10 @@ def _window_counts(
     return counts
 
 
-def _runs_back_to_the_start(inputs: Sequence[TensorInfo | None]) -> bool:
-    """With a negative step, onnxruntime reads the largest integer as "no end"; ONNX does not."""
-    ends, steps = (None if x is None else x.constant for x in [*inputs, None, None][2:5:2])
-    if ends is None or steps is None:
-        return False
-    return bool(((steps < 0) & (ends >= 2**31 - 1)).any())
-
-
 def _sliced(
     source: Shape, inputs: Sequence[TensorInfo | None], inferred: Shape | None
 ) -> Shape | None:
     """Axes that a Slice does not name keep their size, even if its bounds are dynamic."""
-    if _runs_back_to_the_start(inputs):
-        inferred = None
     if len(inputs) < 4 or inputs[3] is None or (axes := inputs[3].constant) is None or not source:
         return inferred or symbols.unknown(len(source))
     cut = {int(axis) % len(source) for axis in axes.flat}

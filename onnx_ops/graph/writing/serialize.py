@@ -14,8 +14,10 @@ from onnx_ops.graph.nodes import Body, Node, Tensor, ancestors, with_nested
 from onnx_ops.graph.reading.foreign_bodies import SIGNATURE, interface_names
 from onnx_ops.graph.schemas import BASE_OPSET, IR_VERSION, onnx_attribute
 from onnx_ops.graph.scopes import MAIN, Scope
+from onnx_ops.graph.shapes.disputed import disputed_axes, has_disputed_count, without_sizes
 from onnx_ops.graph.shapes.symbols import Symbol
 from onnx_ops.graph.shapes.tensor_info import TensorInfo
+from onnx_ops.graph.writing.opaque import Opaque
 from onnx_ops.graph.writing.simplify import Simplifier
 
 # These changed their meaning in the given opset, so an older node cannot sit in a newer file.
@@ -147,6 +149,7 @@ class _Graph:
         self.node_names: _Names = _Names() if parent is None else parent.node_names
         self.values: dict[Tensor, ir.Value] = {}
         self.nodes: list[ir.Node] = []
+        self.opaque = Opaque(self.nodes, names.claim, self.node_names.claim)
         self.initializers: list[ir.Value] = []
         self.weight_names: set[str] = set()
         self.wishes: dict[Tensor, str] = {}
@@ -274,6 +277,19 @@ class _Graph:
         writer = _Graph(self.model, body.scope, self.names, self)
         return writer.write(body.inputs, body.outputs, outputs, input_names=inputs)
 
+    def _hide_disputed(self, node: Node, inputs: list[ir.Value | None]) -> bool:
+        """Replace the `inputs` from which a wrong size would be inferred. Says if there are any."""
+        if node.domain:
+            return False
+        facts = [None if x is None else x.facts for x in node.inputs]
+        if has_disputed_count(node.op_type, facts) and inputs[0] is not None:
+            inputs[0] = self.opaque.value(inputs[0])
+        hidden = without_sizes(facts, disputed_axes(node.op_type, node.attrs, facts))
+        for index, left in hidden.items():
+            if (value := inputs[index]) is not None:
+                inputs[index] = self._typed(self.opaque.sizes(value), left)
+        return bool(hidden)
+
     def _write_node(self, node: Node, used: Mapping[Tensor, None]) -> None:
         model = self.model
         model.opsets[node.domain] = max(node.opset, model.opsets.get(node.domain, 1))
@@ -281,6 +297,7 @@ class _Graph:
             model.redefined.append(node)
         name = self.node_names.claim(node.name or node.prefix + node.op_type)
         inputs = [None if x is None else self._value(model.simplify(x)) for x in node.inputs]
+        is_hidden = self._hide_disputed(node, inputs)
         outputs, overload = list(node.outputs), ""
         while outputs[-1] not in used and (outputs[-1].name == "" or node.function is not None):
             outputs.pop()
@@ -300,7 +317,8 @@ class _Graph:
                 name="" if omitted else self.wishes.get(tensor) or self.names.claim(wish)
             )
             # onnxruntime cannot infer the type behind a foreign node, even in a function.
-            is_declared = node.domain and tensor.facts.dtype is not None
+            needs_type = node.domain or (is_hidden and not omitted)
+            is_declared = needs_type and tensor.facts.dtype is not None
             facts = tensor.facts if node.function is None else TensorInfo(tensor.facts.dtype)
             self.values[tensor] = self._typed(value, facts) if is_declared else value
         values = [self.values[tensor] for tensor in outputs]
