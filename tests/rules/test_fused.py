@@ -10,6 +10,8 @@ import pytest
 import onnx_ops
 from onnx_ops import graph
 from onnx_ops.graph import op
+from onnx_ops.validation.reference.evaluator import Evaluator
+from tests.rules import rows_fused
 from tests.rules.differences import cotangent_for, runner
 from tests.rules.rows import row, values
 
@@ -65,6 +67,64 @@ def test_an_optimised_file(op_type, tmp_path):
     found, expected = runner(lowered)(feeds), runner(onnx_ops.gradient(original, wrt=wrt))(feeds)
     for name, value in expected.items():
         np.testing.assert_allclose(found[name], value, rtol=1e-4, atol=1e-5, err_msg=name)
+
+
+@pytest.mark.parametrize("entry", rows_fused.ROWS, ids=lambda entry: entry.name)
+def test_validate_has_a_reference_for_a_node_that_stays_fused(entry):
+    model, feeds = entry.model(), entry.feeds()
+    expected = runner(model)(feeds)["y0"]
+    np.testing.assert_allclose(Evaluator(model).run(feeds)["y0"], expected, rtol=1e-4, atol=1e-5)
+
+
+LOWEST = float(np.finfo(np.float32).min)
+
+
+def random_attention(rng):
+    def pick(*choices):
+        return choices[rng.integers(len(choices))]
+
+    def normal(*shape):
+        return rng.standard_normal(shape).astype(np.float32)
+
+    is_cross, (batch, queries, keys) = pick(True, False), rng.integers(1, 5, 3).tolist()
+    keys = keys if is_cross else queries
+    bounds = pick([batch], [3 * batch + 2], [batch if is_cross else 2 * batch])
+    flags = pick([batch, keys], [batch, queries, keys], [batch, keys if is_cross else 1])
+    mask = pick(None, rng.integers(0, keys + 1, bounds), *[rng.integers(0, 2, flags)] * 2)
+    mask = None if mask is None else mask.astype(np.int32)
+    bias = pick(None, normal(pick(1, batch), pick(1, 2), queries, keys))
+    attrs = {
+        "domain": "com.microsoft",
+        "num_heads": 2,
+        "unidirectional": pick(0, 1),
+        "mask_filter_value": pick(-np.inf, LOWEST, -10000.0, -2.0),
+    }
+    if is_cross:
+        parts = normal(batch, queries, 4), normal(batch, keys, 4), normal(batch, keys, 6)
+        return row("MultiHeadAttention", *parts, pick(None, normal(14)), mask, bias, **attrs)
+    x, weights = normal(batch, queries, 3), normal(3, 12) / 2
+    return row("Attention", x, weights, normal(12), mask, None, bias, **attrs)
+
+
+@pytest.mark.parametrize("seed", range(48))
+def test_attention_equals_the_kernel(seed):
+    """The values are the kernel's. The gradients are those of a float64 reference that has them."""
+    entry = random_attention(np.random.default_rng(seed))
+    model, feeds = entry.model(dynamic=seed % 2), entry.feeds()
+    expected, reference = runner(model)(feeds)["y0"], Evaluator(model)
+    cotangent = cotangent_for(expected)
+    found = runner(onnx_ops.gradient(model, "y0", entry.wrt))(feeds | {"y0_grad": cotangent})
+    # Beside -10000, float32 holds a score to 1e-3.
+    np.testing.assert_allclose(found["y0"], expected, atol=3e-3)
+    np.testing.assert_allclose(reference.run(feeds)["y0"], expected, atol=3e-3)
+    for name in entry.wrt:
+        step = cotangent_for(feeds[name]).astype(np.float64) * 1e-5
+        ahead, behind = (
+            np.nan_to_num(reference.run(feeds, shifts={name: shift})["y0"])
+            for shift in (step, -step)
+        )
+        slope, claim = np.vdot(ahead - behind, cotangent) / 2, np.vdot(found[f"{name}_grad"], step)
+        assert abs(claim - slope) < 3e-3 * (abs(slope) + 1e-5), name
 
 
 def test_a_form_without_a_lowering_is_refused_by_name():
