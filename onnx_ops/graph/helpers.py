@@ -47,6 +47,16 @@ def as_float(size: Size, like: Tensor) -> Tensor | float:
     return float(size) if isinstance(size, int) else size.astype(like.dtype)
 
 
+def sum_maybe_empty(x: Tensor, axis: int | None = None) -> Tensor:
+    """`x.sum(axis)`, in the form that CUDA also runs where there is nothing to add up."""
+    shape = x.facts.shape
+    summed = shape if shape is None or axis is None else (shape[axis],)
+    if summed is not None and all(isinstance(size, int) and size for size in summed):
+        return x.sum(axis)
+    kept = x.sum(axis, keepdims=True)
+    return kept.reshape() if axis is None else kept.squeeze(axis)
+
+
 def checked_shape(given: Tensor, shape: Shape | None, sizes: Tensor, message: str) -> Tensor:
     """`given`, known to have `shape`. A run in which its sizes are not `sizes` stops."""
     zero = fails_if(~op.Equal(op.Shape(given), sizes), message)
@@ -89,7 +99,7 @@ def fails_if(violations: Tensor, message: str) -> Tensor:
 
     ONNX has no assertion, but onnxruntime names the node when a Reshape fails.
     """
-    one_element = violations.astype(np.int64).sum() + [1]  # noqa: RUF005
+    one_element = sum_maybe_empty(violations.astype(np.int64)) + [1]  # noqa: RUF005
     zero = op.Reshape(as_tensor([0]), one_element)
     assert zero.node is not None
     zero.node.name = message

@@ -1,12 +1,17 @@
 """What finite differences on one thread cannot check: races, random masks and refusals."""
 
+import json
+from pathlib import Path
+
 import numpy as np
 import onnxruntime as ort
 import pytest
-from onnx import TensorProto
+from onnx import TensorProto, parser
 
 import onnx_ops
+from onnx_ops import ops
 from onnx_ops.autodiff.rules._routing import at_opset
+from onnx_ops.ops.ragged import ragged
 from tests.rules.differences import runner
 from tests.rules.rows import built, row, sized, values
 
@@ -55,3 +60,44 @@ def test_a_round_trip_through_8_bits_is_refused():
 
     with pytest.raises(onnx_ops.GradientError, match=r"(?s)Cast.*float32 model"):
         onnx_ops.gradient(built("float8", squeeze, values(3)).model(), wrt=["x0"])
+
+
+@pytest.mark.parametrize("wrt", [["s", "v"], ["s", "v", "p"]])
+def test_a_fully_masked_row_gives_the_scores_no_gradient(wrt):
+    """Without `p` in `wrt`, the product and the Softmax are differentiated as one."""
+    model = parser.parse_model("""<ir_version: 10, opset_import: ["": 18]>
+        g (float[1,2,2] s, float[1,2,2] v, float[1,2,2] mask) => (float[1,2,2] y) <float z = {0}> {
+            a = Add(s, mask)  p = Softmax(a)  o = MatMul(p, v)
+            n = IsNaN(o)  y = Where(n, z, o) }""")
+    s, v, g = (values(1, 2, 2, seed=seed) for seed in range(3))
+    feeds = {"s": s, "v": v, "y_grad": g, "mask": np.float32([[[0, 0], [-np.inf, -np.inf]]])}
+    found = runner(onnx_ops.gradient(model, wrt=wrt))(feeds)
+    p = np.exp(s[0, 0]) / np.exp(s[0, 0]).sum()
+    expected = (np.diag(p) - np.outer(p, p)) @ v[0] @ g[0, 0]
+    np.testing.assert_allclose(found["s_grad"][0], [expected, [0, 0]], atol=1e-6)
+    if "p" not in wrt:
+        np.testing.assert_allclose(found["v_grad"][0], np.outer(p, g[0, 0]), atol=1e-6)
+
+
+def test_guards_and_ctc_keep_the_axes_that_may_be_empty(tmp_path):
+    """CUDA fails where a reduction drops an axis of length 0."""
+
+    def loss(logits, labels, frames, lengths, offsets):
+        return ops.warpctc(logits, labels, frames, lengths)[0], ragged.checked_offsets(offsets)
+
+    ones = np.ones(2, np.int64)
+    entry = built(
+        "ctc", loss, values(3, 2, 4), ones[:, None], ones * 3, ones, np.zeros(1, np.int64)
+    )
+    options = ort.SessionOptions()
+    options.enable_profiling, options.profile_file_prefix = True, str(tmp_path / "profile")
+    session = ort.InferenceSession(entry.model(dynamic=True).SerializeToString(), options)
+    session.run(None, entry.feeds())
+    events = json.loads(Path(session.end_profiling()).read_text())
+    shapes = [
+        [next(iter(args[f"{side}_type_shape"][0].values())) for side in ("input", "output")]
+        for args in (event.get("args", {}) for event in events)
+        if args.get("op_name", "").startswith("Reduce")
+    ]
+    empty = [(before, after) for before, after in shapes if 0 in before]
+    assert empty and all(len(before) == len(after) for before, after in empty)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,8 @@ from onnx_ops.autodiff.broadcasting import unbroadcast
 from onnx_ops.autodiff.products import transposed_product
 from onnx_ops.autodiff.registry import LOWERINGS, RULES, Cotangents, custom_vjp
 from onnx_ops.autodiff.rewrite.patterns import Match, Matcher, Pattern
+from onnx_ops.autodiff.rules._pointwise import above
+from onnx_ops.autodiff.rules.activations import hard_swish_slope
 from onnx_ops.graph import Node, Tensor, op
 from onnx_ops.graph.control import as_list
 from onnx_ops.graph.schemas import first_opset
@@ -74,7 +77,15 @@ _RAMP = ("Clip", ("Add", "x", 3.0), 0.0, 6.0)
 )
 def _hard_swish(node: Node, found: Match, matcher: Matcher) -> Tensor | None:
     x = found.tensors["x"]
-    return op.HardSwish(x) if x.shape == node.output.shape else None
+    if x.shape != node.output.shape:
+        return None
+    y = op.HardSwish(x)
+    whole = y.node
+    assert whole is not None
+    # At a corner Clip passes the gradient on, and HardSwish's own rule does not.
+    slope = partial(hard_swish_slope, whole, inner_at_corners=True)
+    custom_vjp(y, [x], lambda gs: [g * slope() for g in gs if g is not None])
+    return y
 
 
 def _differentiate_as(op_type: str, node: Node, x: Tensor) -> None:
@@ -111,26 +122,39 @@ def _swish(node: Node, found: Match, matcher: Matcher) -> None:
 @_rewrites(("MaxPool", ("Relu", "x")))
 def _pool_first(node: Node, found: Match, matcher: Matcher) -> Tensor | None:
     """The two commute, and the pool leaves fewer elements to mask."""
-    return op.Relu(op.MaxPool(found.tensors["x"], **node.attrs)) if len(node.outputs) == 1 else None
+    # A dilated window can miss the input altogether.
+    if len(node.outputs) > 1 or max(node.attr("dilations") or [1]) > 1:
+        return None
+    return op.Relu(op.MaxPool(found.tensors["x"], **node.attrs))
 
 
 @_rewrites(("MatMul", ("Softmax", "scores"), "values"))
 def _attention(node: Node, found: Match, matcher: Matcher) -> None:
     """Softmax's gradient needs one sum for each row, which the small output gives as well."""
-    weights, values = node.operands
-    if min(weights.rank, values.rank) < 3 or found.nodes[1].attr("axis") not in (
-        -1,
-        weights.rank - 1,
-    ):
+    (weights, values), softmax, scores = node.operands, found.nodes[1], found.tensors["scores"]
+    if min(weights.rank, values.rank) < 3 or softmax.attr("axis") not in (-1, weights.rank - 1):
         return
+    may_be_masked = not _is_scaled_product(scores, matcher)
 
     def backward(cotangents: Cotangents) -> list[Tensor]:
         (g,) = (g for g in cotangents if g is not None)
-        spread = g @ values.swapaxes(-1, -2) - (g * node.output).sum(-1, keepdims=True)
-        for_values = transposed_product(weights, g)
-        return [unbroadcast(spread * weights, weights), unbroadcast(for_values, values)]
+        shares, row_sums = weights, (g * node.output).sum(-1, keepdims=True)
+        if may_be_masked:  # as in Softmax's rule, the NaN of a fully masked row must not spread
+            shares = above(weights, 0.0, softmax)
+            row_sums = op.Where(op.IsNaN(node.output[..., :1]), 0, row_sums)
+        spread = g @ values.swapaxes(-1, -2) - row_sums
+        for_values = transposed_product(shares, g)
+        return [unbroadcast(spread * shares, weights), unbroadcast(for_values, values)]
 
-    custom_vjp(node.output, [found.tensors["scores"], values], backward)
+    custom_vjp(node.output, [scores, values], backward)
+
+
+def _is_scaled_product(x: Tensor, matcher: Matcher) -> bool:
+    if (node := x.node) is None or node.domain:
+        return False
+    if node.op_type in ("Mul", "Div") and matcher.number(node.operands[1]):
+        return _is_scaled_product(node.input, matcher)
+    return node.op_type == "MatMul"
 
 
 @_rewrites(("Div", ("MatMul", "a", "b"), "factor"), ("Mul", ("MatMul", "a", "b"), "factor"))

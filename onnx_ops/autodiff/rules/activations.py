@@ -81,9 +81,13 @@ def hard_sigmoid(node: Node, g: Tensor) -> Tensor:
 
 @vjp("HardSwish")
 def hard_swish(node: Node, g: Tensor) -> Tensor:
-    # x / 3 + 1 / 2, cut to 0 at x <= -3 and to 1 at x >= 3. Masks would take more passes.
-    ramp = above(node.input * (1 / 3) + 0.5, -0.5, node)
-    return g * (1 - above(1 - ramp, -0.5, node))
+    return g * hard_swish_slope(node)
+
+
+def hard_swish_slope(node: Node, *, inner_at_corners: bool = False) -> Tensor:
+    """x / 3 + 1 / 2, cut to 0 below -3 and to 1 above 3. Masks would take more passes."""
+    cut = -0.5 - (2.0**-24 if inner_at_corners else 0)
+    return 1 - above(1 - above(node.input * (1 / 3) + 0.5, cut, node), cut, node)
 
 
 @vjp("Softplus")

@@ -7,7 +7,7 @@ import numpy as np
 
 from onnx_ops.graph import Size, Tensor, arange, as_tensor, cond, op, vector
 from onnx_ops.graph.control import Results, as_list
-from onnx_ops.graph.helpers import assume_shape, full
+from onnx_ops.graph.helpers import assume_shape, full, sum_maybe_empty
 from onnx_ops.ops.ctc.warpctc_linear import BLOCK, Attempt, scaled_by_column, scaled_by_state
 from onnx_ops.ops.ctc.warpctc_recursion import LOG_ZERO, in_log_domain, previous_rows
 from onnx_ops.ops.log_softmax import log_softmax_nodes
@@ -72,7 +72,8 @@ def ctc(
     """`loss[B, 1]` and `warpctcgrad[T, B, C]`. `labels[B, L]` has the blank as its padding."""
     steps, batch = logits.size(0), logits.size(1)
     is_label = ~op.Equal(labels, blank)
-    repeats = (op.Equal(labels[:, 1:], labels[:, :-1]) & is_label[:, 1:]).astype(np.int64).sum(1)
+    is_repeat = op.Equal(labels[:, 1:], labels[:, :-1]) & is_label[:, 1:]
+    repeats = sum_maybe_empty(is_repeat.astype(np.int64), 1)
     # A sequence with too few frames becomes an empty one, whose loss and gradient are 0.
     fits = (label_lengths + repeats <= frames).astype(np.int64)
     frames, label_lengths = frames * fits, label_lengths * fits

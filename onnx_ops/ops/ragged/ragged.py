@@ -11,7 +11,15 @@ import numpy as np
 from onnx_ops.errors import GraphError
 from onnx_ops.graph.builder import op, vector
 from onnx_ops.graph.control import cond
-from onnx_ops.graph.helpers import arange, assume_shape, count_of, fails_if, full, reshape_like
+from onnx_ops.graph.helpers import (
+    arange,
+    assume_shape,
+    count_of,
+    fails_if,
+    full,
+    reshape_like,
+    sum_maybe_empty,
+)
 from onnx_ops.graph.nodes import Size, Tensor, as_tensor
 from onnx_ops.graph.shapes.symbols import Symbol
 
@@ -30,7 +38,7 @@ def _as_index_vector(values: Tensor, name: str) -> Tensor:
 def checked_offsets(offsets: Tensor, rows: Size | None = None, name: str = "offsets") -> Tensor:
     """`offsets` as int64. The run stops unless they start at 0, never fall and end at `rows`."""
     offsets = _as_index_vector(offsets, name)
-    starts_at_zero = op.Equal(offsets[:1], 0).astype(np.int64).sum()  # 0 if there is no offset
+    starts_at_zero = sum_maybe_empty(op.Equal(offsets[:1], 0).astype(np.int64))  # 0 if none
     zero = fails_if(starts_at_zero < 1, f"{name} must start at 0")
     zero += fails_if(offsets[1:] < offsets[:-1], f"{name} must never fall")
     if rows is not None:
