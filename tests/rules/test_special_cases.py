@@ -10,7 +10,9 @@ from onnx import TensorProto, parser
 
 import onnx_ops
 from onnx_ops import ops
+from onnx_ops.autodiff.gradient import gradients
 from onnx_ops.autodiff.rules._routing import at_opset
+from onnx_ops.graph import op
 from onnx_ops.ops.ragged import ragged
 from tests.rules.differences import runner
 from tests.rules.rows import built, row, sized, values
@@ -101,3 +103,24 @@ def test_guards_and_ctc_keep_the_axes_that_may_be_empty(tmp_path):
     ]
     empty = [(before, after) for before, after in shapes if 0 in before]
     assert empty and all(len(before) == len(after) for before, after in empty)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: op.DFT(x),
+        lambda x: op.DFT(x, 5, axis=2, inverse=1),
+        lambda x: op.STFT(x[0, :, :, :1], 1, None, 2),
+        lambda x: op.GridSample(x, op.Sin(x)),
+        lambda x: op.GridSample(x, op.Sin(x), mode="bicubic"),
+    ],
+)
+def test_a_node_of_opset_18_keeps_its_meaning_in_a_file_of_opset_20(function):
+    def with_gradient(x):
+        y = function(x)
+        return [y, *gradients(op.Sin(y), [x])]
+
+    x = values(2, 3, 4, 2)
+    old, new = (runner(built("both", with_gradient, x, opset=n).model()) for n in (18, 20))
+    for name, expected in old({"x0": x}).items():
+        np.testing.assert_allclose(new({"x0": x})[name], expected, atol=1e-5)

@@ -18,10 +18,8 @@ from onnx_ops.graph.shapes.disputed import disputed_axes, has_disputed_count, wi
 from onnx_ops.graph.shapes.symbols import Symbol
 from onnx_ops.graph.shapes.tensor_info import TensorInfo
 from onnx_ops.graph.writing.opaque import Opaque
+from onnx_ops.graph.writing.redefined import REDEFINED_IN, respell
 from onnx_ops.graph.writing.simplify import Simplifier
-
-# These changed their meaning in the given opset, so an older node cannot sit in a newer file.
-_REDEFINED = {"DFT": 20, "GridSample": 20}
 
 
 def build(
@@ -58,13 +56,9 @@ def build_ir(
     main = _Graph(shared, MAIN, _Names([*(str(x.name) for x in inputs), *outputs]), None)
     graph = main.write(inputs, list(outputs.values()), list(outputs), keep)
     graph.name = name
-    for node in shared.redefined:
-        if node.opset < _REDEFINED[node.op_type] <= shared.opsets[""]:
-            raise GraphError(
-                f"its meaning differs between opsets {node.opset} and {shared.opsets['']}",
-                node=str(node),
-                remedy="Convert the parts to one opset first",
-            )
+    for node in shared.in_old_form:
+        if REDEFINED_IN[node.op_type] <= shared.opsets[""]:
+            respell(node)
     graph.opset_imports.update(shared.opsets)
     for function in shared.functions.values():
         function.opset_imports.update(shared.opsets)
@@ -124,7 +118,7 @@ class _Model:
         self.opsets = {"": max(opset, BASE_OPSET)}
         self.functions: dict[bytes, ir.Function] = {}
         self.overloads = Counter[tuple[str, str]]()
-        self.redefined: list[Node] = []
+        self.in_old_form: list[ir.Node] = []
 
     def function(self, node: Node, body: Body, outputs: int) -> ir.Function:
         """The function that `node` calls. Calls with equal bodies share one."""
@@ -293,8 +287,6 @@ class _Graph:
     def _write_node(self, node: Node, used: Mapping[Tensor, None]) -> None:
         model = self.model
         model.opsets[node.domain] = max(node.opset, model.opsets.get(node.domain, 1))
-        if node.op_type in _REDEFINED:
-            model.redefined.append(node)
         name = self.node_names.claim(node.name or node.prefix + node.op_type)
         inputs = [None if x is None else self._value(model.simplify(x)) for x in node.inputs]
         is_hidden = self._hide_disputed(node, inputs)
@@ -333,3 +325,5 @@ class _Graph:
                 name=name,
             )
         )
+        if not node.domain and node.opset < REDEFINED_IN.get(node.op_type, 0):
+            model.in_old_form.append(self.nodes[-1])
