@@ -10,8 +10,16 @@ import onnxruntime as ort
 
 from onnx_ops.errors import GraphError, InputError, OnnxOpsError, ProviderError, suggest
 from onnx_ops.graph.files.checks import every_node
-from onnx_ops.graph.files.models import ModelLike, describe, load, save, to_proto, weight_bytes
-from onnx_ops.ops.framework.python_op import PYTHON_DOMAIN
+from onnx_ops.graph.files.models import (
+    FilePath,
+    ModelLike,
+    describe,
+    load,
+    save,
+    to_proto,
+    weight_bytes,
+)
+from onnx_ops.graph.files.stored_data import spelt_location, stored_tensors
 from onnx_ops.ops.framework.python_session import PythonOpSession
 
 # Each key is also the provider's device name, as `OrtValue` and `IOBinding` take it.
@@ -20,6 +28,8 @@ PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 # Larger models reach onnxruntime through a file: bytes would be held several times over.
 _MAX_BYTES_IN_MEMORY = 2**24
 _FATAL_ONLY = 4
+# That of onnxruntime-extensions. The domain of our own Python op starts with it too.
+_EXTENSIONS_DOMAIN = "ai.onnx.contrib"
 
 
 def session(
@@ -68,7 +78,7 @@ def open_session(
     loaded, scratch = model if checked and isinstance(model, ir.Model) else load(model), None
     source: str | bytes
     if isinstance(model, str | os.PathLike):
-        source = os.fspath(model)
+        source = _path_beside_data(model, loaded)
     elif weight_bytes(loaded) <= _MAX_BYTES_IN_MEMORY:
         source = to_proto(loaded).SerializeToString()
     else:
@@ -86,8 +96,15 @@ def open_session(
             scratch.cleanup()
 
 
+def _path_beside_data(path: FilePath, model: ir.Model) -> str:
+    """The path for onnxruntime, which looks for external data only beside the one that it gets."""
+    tensors = (x for x in stored_tensors(model) if isinstance(x, ir.ExternalTensor))
+    is_beside = all(Path(path).parent.joinpath(spelt_location(x)).exists() for x in tensors)
+    return os.fspath(path) if is_beside else os.path.realpath(path)
+
+
 def has_python_ops(model: ir.Model) -> bool:
-    return any(node.domain in (PYTHON_DOMAIN, "ai.onnx.contrib") for node in every_node(model))
+    return any(node.domain.startswith(_EXTENSIONS_DOMAIN) for node in every_node(model))
 
 
 def _start(

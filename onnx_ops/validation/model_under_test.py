@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import onnx_ir as ir
@@ -10,6 +10,7 @@ import onnx_ir as ir
 from onnx_ops.autodiff.manifest import METADATA_KEY, Manifest
 from onnx_ops.errors import InputError
 from onnx_ops.validation.process.sandbox import Sandbox
+from onnx_ops.validation.process.single_node import SingleNode
 from onnx_ops.validation.process.worker import Target
 from onnx_ops.validation.reference import Evaluator
 
@@ -53,6 +54,12 @@ class ModelUnderTest:
         self.path = path or box.write(model)
         self.manifest = _checked_manifest(self.model)
         self._parts: dict[tuple[str, ...], tuple[str, list[str]]] = {}
+
+    @cached_property
+    def mixed_evaluator(self) -> Evaluator:
+        """As `evaluator`, but onnxruntime runs the nodes that have no NumPy reference."""
+        fallback = partial(SingleNode, self.box)
+        return Evaluator(self.model, time_limit=self.box.seconds, fallback=fallback)
 
     def run(self, feeds: Mapping[str, Any], provider: str = "cpu") -> Arrays:
         return self.box.run(Target(self.path, provider), feeds)

@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
@@ -17,6 +18,7 @@ from onnx_ops.validation.checks import hazards, parity
 from onnx_ops.validation.checks.differentiated import DifferentiatedFunction
 from onnx_ops.validation.checks.finite import check_finite, is_finite
 from onnx_ops.validation.checks.gradients import check_gradients
+from onnx_ops.validation.checks.overflow import check_overflow
 from onnx_ops.validation.inputs.cases import Inputs, given_cases
 from onnx_ops.validation.inputs.generate import CannotGenerate, Generator
 from onnx_ops.validation.inputs.purposes import loss_inputs
@@ -25,7 +27,10 @@ from onnx_ops.validation.model_under_test import Arrays, Case, ModelUnderTest
 from onnx_ops.validation.process.sandbox import RunError, sandbox
 from onnx_ops.validation.process.worker import Target
 from onnx_ops.validation.reference import NoReference
+from onnx_ops.validation.reference.steps import NoKernel
 from onnx_ops.validation.report import Check, Report
+
+_IN_GRADIENT_GRAPH = "in the gradient graph, "
 
 
 def validate(
@@ -43,7 +48,8 @@ def validate(
     The gradients of one of our gradient files are always checked. `inputs` is a dict of arrays,
     an .npz file, a `test_data_set_N` folder, or a list of those. Without it, inputs are generated,
     and `dims` fixes the sizes of dynamic axes. `timeout` is in seconds, for each pass.
-    A fault is a failed check in the report; only unusable input raises.
+    A fault is a failed check in the report; only unusable input raises. With `gradients`, it is a
+    fault that no gradient could be checked.
     """
     if not isinstance(timeout, int | float) or not 0 < timeout < 1e6:
         raise InputError(f"`timeout` must be a positive number of seconds, not {timeout!r}")
@@ -58,7 +64,16 @@ def validate(
         given = given_cases(inputs, tested.model, [*cotangents, *loss_inputs(loaded)])
         search = Search(generator, dict(dims or {}))
         run = _Validation(tested, search, provider, gradients, cuda_kernels or provider == "cuda")
-        return Report(describe(model), list(run.checks(given)))
+        report = Report(describe(model), list(run.checks(given)))
+    if gradients and report.ok and not any(map(_judges_gradients, report.checks)):
+        report.checks.append(Check("gradients", "failed", "no gradient could be checked"))
+    return report
+
+
+def _judges_gradients(check: Check) -> bool:
+    """A check of the gradient graph's forward pass can only be skipped, or find a fault."""
+    is_aside = check.message.startswith(_IN_GRADIENT_GRAPH)
+    return check.name == "gradients" and check.status != "skipped" and not is_aside
 
 
 @dataclass
@@ -139,6 +154,7 @@ class _Validation:
     def _on_case(self, case: Case) -> Iterator[Check]:
         tested = self.tested
         yield check_finite(tested, case)
+        yield from check_overflow(tested, case)
         if case.expected:
             yield parity.check_expected(case)
         yield from _against_numpy(tested, case)
@@ -147,19 +163,28 @@ class _Validation:
             yield parity.check_cuda(tested, case, self.provider)
 
     def _own_gradients(self, cases: list[Case]) -> Iterator[Check]:
-        """Build the gradient graph for all weights and float inputs, and check that."""
-        model = self.tested.model
+        """Check the gradient graph for all weights and float inputs, or else for the weights."""
+        model, box = self.tested.model, self.tested.box
         inputs = [x for x in model.graph.inputs if x.const_value is None and _holds_floats(x)]
+        weights: list[str] = []
         try:
-            wrt = [*parameters(model), *(str(value.name) for value in inputs)]
             with warnings.catch_warnings(action="ignore"):  # an input may feed another output
-                derived = ModelUnderTest(gradient_ir(model, wrt=wrt or None), None, self.tested.box)
+                weights = list(parameters(model))
+                derived = gradient_ir(model, wrt=[*weights, *(str(x.name) for x in inputs)] or None)
         except OnnxOpsError as error:
             yield Check("gradients", "failed", f"the gradient graph cannot be built: {error}")
-            return
-        search = Search(Generator(derived), {})
-        for case in cases:
-            yield from _labelled(self._on_derived_case(search, case), case)
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    derived = gradient_ir(model, wrt=weights)
+            except OnnxOpsError:
+                return
+        # A user's rule may bring Python ops into a model that had none.
+        with ExitStack() as stack:
+            if runtime.has_python_ops(derived) and not runtime.has_python_ops(model):
+                box = stack.enter_context(sandbox(box.seconds, in_process=True))
+            search = Search(Generator(ModelUnderTest(derived, None, box)), {})
+            for case in cases:
+                yield from _labelled(self._on_derived_case(search, case), case)
 
     def _on_derived_case(self, search: Search, original: Case) -> Iterator[Check]:
         derived = search.generator.tested
@@ -170,9 +195,7 @@ class _Validation:
             if check.name == "gradients":
                 yield check
             elif check.status != "passed":
-                yield replace(
-                    check, name="gradients", message=f"in the gradient graph, {check.message}"
-                )
+                yield replace(check, name="gradients", message=_IN_GRADIENT_GRAPH + check.message)
 
 
 def _holds_floats(value: ir.Value) -> bool:
@@ -193,6 +216,7 @@ def _against_numpy(
     """One pass in float64 serves both checks. `source` is the model that `tested` derives from."""
     manifest, function = tested.manifest, None
     reference: Arrays | None = None
+    obstacle: NoReference | None = None
     try:
         if manifest is None:
             reference = tested.evaluator.run(case.feeds)
@@ -200,15 +224,18 @@ def _against_numpy(
             function = DifferentiatedFunction(tested.evaluator, manifest, case.feeds)
             reference = function.outputs
     except NoReference as error:
-        yield parity.check_numpy(tested, case, None)
-        if manifest is not None:
-            yield Check("gradients", "skipped", str(error), error.node)
-        return
+        obstacle = error
     yield parity.check_numpy(tested, case, reference)
-    if function is not None:
-        try:
-            if source is not None:
-                yield from parity.check_same_function(source, case, reference)
-            yield from check_gradients(tested, case, function)
-        except NoReference as error:
-            yield Check("gradients", "skipped", str(error), error.node)
+    if manifest is None:
+        return
+    try:
+        if isinstance(obstacle, NoKernel):
+            function = DifferentiatedFunction(tested.mixed_evaluator, manifest, case.feeds)
+        if function is None:
+            raise obstacle or NoReference("there is no reference")
+        if source is not None:
+            evaluator = source.evaluator if obstacle is None else source.mixed_evaluator
+            yield from parity.check_same_function(evaluator, case, function.outputs)
+        yield from check_gradients(tested, case, function)
+    except NoReference as error:
+        yield Check("gradients", "skipped", str(error), error.node)

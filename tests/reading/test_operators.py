@@ -15,6 +15,8 @@ TRANSFORMS = ["NONE", "LOGISTIC", "SOFTMAX", "SOFTMAX_ZERO"]
 CLASSICAL = [
     "y = ai.onnx.ml.Scaler<offset=[1.0, 2.0, 3.0], scale=[0.5, 4.0, -1.0]>(x)",
     "y = ai.onnx.ml.Scaler<offset=[1.0], scale=[0.5]>(x)",
+    "y = ai.onnx.ml.Imputer<imputed_value_floats=[1.0, 2.0, 3.0], replaced_value_float=0.0>(x)",
+    "c = Constant<value_ints=[2, 0, 2]>()  y = ai.onnx.ml.ArrayFeatureExtractor(x, c)",
     *(f'y = ai.onnx.ml.Normalizer<norm="{norm}">(x)' for norm in ("MAX", "L1", "L2")),
     f"y = ai.onnx.ml.LinearRegressor<{SIX}, targets=2>(x)",
     *(
@@ -39,7 +41,7 @@ CLASSICAL = [
 
 def classical(node, shape):
     label = f", {'string' if 'strings' in node else 'int64'}[n] label" if "label," in node else ""
-    rank = len(shape) if "Linear" not in node else 2
+    rank = len(shape) if "Linear" not in node and "Array" not in node else 2
     return parse(f"g (float{[*shape]} x) => (float[{','.join('?' * rank)}] y{label}) {{ {node} }}")
 
 

@@ -1,38 +1,60 @@
 """Widen a half-precision model to float32, in which it can be differentiated and trained."""
 
-from collections.abc import Iterator
+import warnings
+from collections.abc import Collection, Iterator
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnx_ops.graph.files.models import ModelLike, load, to_proto
-from onnx_ops.graph.files.stored_data import replace_tensors
+from onnx_ops.graph.files.models import ModelLike, describe, load, to_proto
+from onnx_ops.graph.files.stored_data import replace_tensors, stored_tensors
 
 _HALF = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "softmax_precision")
 
 
 def to_float32(model: ModelLike) -> onnx.ModelProto:
-    """The model with float32 in place of every float16 and bfloat16 weight, input and output."""
+    """The model with float32 in place of every float16 and bfloat16 weight, input and output.
+
+    It warns if there is none.
+    """
     return to_proto(to_float32_ir(model))
 
 
 def to_float32_ir(model: ModelLike) -> ir.Model:
     """As `to_float32`, but each weight is converted only when the result is saved."""
-    replace_tensors(widened := load(model), _widened)
+    if not has_type(widened := load(model), _HALF):
+        cause = f"{describe(model)} has no float16 or bfloat16, so there is nothing to convert"
+        warnings.warn(cause, stacklevel=3)
+    replace_tensors(widened, _widened)
     for graph in _graphs(widened):
-        values = [*graph.inputs, *(value for node in graph for value in node.outputs)]
-        if isinstance(graph, ir.Graph):
-            values += graph.initializers.values()
-        for value in values:
+        for value in _values(graph):
             if value.dtype in _HALF:
                 value.type = _widened_type(value.type)
         for node in graph:
-            for name, attr in list(node.attributes.items()):
-                if not node.domain and name in _TYPE_ATTRIBUTES and attr.value in _HALF:
-                    node.attributes[name] = ir.AttrInt64(name, ir.DataType.FLOAT)
+            for name in _attributes_naming(node, _HALF):
+                node.attributes[name] = ir.AttrInt64(name, ir.DataType.FLOAT)
     return widened
+
+
+def has_type(model: ir.Model, types: Collection[ir.DataType]) -> bool:
+    """Whether the model stores, declares or casts to one of `types`."""
+    return any(data.dtype in types for data in stored_tensors(model)) or any(
+        any(value.dtype in types for value in _values(graph))
+        or any(_attributes_naming(node, types) for node in graph)
+        for graph in _graphs(model)
+    )
+
+
+def _attributes_naming(node: ir.Node, types: Collection[ir.DataType]) -> list[str]:
+    named = (name for name in _TYPE_ATTRIBUTES if not node.domain and name in node.attributes)
+    return [name for name in named if node.attributes[name].value in types]
+
+
+def _values(graph: ir.Graph | ir.Function) -> list[ir.Value]:
+    stored = graph.initializers.values() if isinstance(graph, ir.Graph) else ()
+    return [*graph.inputs, *stored, *(value for node in graph for value in node.outputs)]
 
 
 def _graphs(model: ir.Model) -> Iterator[ir.Graph | ir.Function]:

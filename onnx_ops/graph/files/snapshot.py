@@ -6,12 +6,14 @@ import tempfile
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 import onnx
 import onnx_ir as ir
+from google.protobuf.message import EncodeError  # type: ignore[import-untyped]
 
 from onnx_ops.errors import InputError
 from onnx_ops.graph.files import models
@@ -58,16 +60,16 @@ class Snapshot:
             try:
                 self._file = tempfile.TemporaryFile()  # noqa: SIM115
                 weakref.finalize(self, self._file.close)
-                self.model = self._read(model)
+                with ExitStack() as stack:
+                    self.model = self._read(*_encoded(model, stack))
             except OSError as error:
                 raise InputError(
                     f"cannot copy it to {tempfile.gettempdir()}: {error.strerror or error}",
                     remedy="Make room there, or set TMPDIR",
                 ) from error
 
-    def _read(self, model: ModelLike) -> ir.Model:
-        file, folders = _encoded(model)
-        with file, models.decoding():
+    def _read(self, file: IO[bytes], folders: list[Path]) -> ir.Model:
+        with models.decoding():
             encoded, spans = read_without_data(file, models.MIN_EXTERNAL_BYTES)
             proto = onnx.load_model_from_string(encoded)
             names = [tensor.name for tensor in proto.graph.initializer]
@@ -146,17 +148,23 @@ class Snapshot:
         return proto, pending
 
 
-def _encoded(model: ModelLike) -> tuple[IO[bytes], list[Path]]:
-    """The model's bytes, and the folders of its external data."""
+def _encoded(model: ModelLike, stack: ExitStack) -> tuple[IO[bytes], list[Path]]:
+    """The model's bytes, and the folders of its external data. Both last as long as `stack`."""
     folder = Path.cwd()
     if isinstance(model, ir.Model):
         folders = {x.base_dir for x in stored_tensors(model) if isinstance(x, ir.ExternalTensor)}
-        model = restore_maps(ir.to_proto(model)) if len(folders) == 1 else models.to_proto(model)
+        proto = restore_maps(ir.to_proto(model)) if len(folders) == 1 else models.to_proto(model)
         folder = Path(min(map(str, folders), default=folder)).absolute()
-    if isinstance(model, onnx.ModelProto):
-        return io.BytesIO(model.SerializeToString()), [folder]
-    models.check_file(Path(model))
-    return Path(model).open("rb"), models.data_folders(model)
+    elif isinstance(model, onnx.ModelProto):
+        proto = model
+    else:
+        models.check_file(Path(model))
+        return stack.enter_context(Path(model).open("rb")), models.data_folders(model)
+    if _fits(proto, 0):
+        return io.BytesIO(proto.SerializeToString()), [folder]
+    path = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="onnx_ops-")), "model.onnx")
+    models.save(model, path, external_data=True)
+    return _encoded(path, stack)
 
 
 def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
@@ -179,17 +187,42 @@ def completed(proto: onnx.ModelProto, pending: Mapping[str, Stream]) -> onnx.Mod
 
 
 def write(proto: onnx.ModelProto, pending: Pending, path: FilePath) -> None:
-    """Write a model piece by piece. Past 2 GB, the large `pending` data goes to `<path>.data`."""
+    """Write a model piece by piece. Past 2 GB, its large tensors go to `<path>.data`."""
     path, pending = Path(path), dict(pending)
-    if proto.ByteSize() + sum(data.size for data in pending.values()) > models.MAX_EMBEDDED_BYTES:
+    if not _fits(proto, sum(data.size for data in pending.values())):
         with path.with_name(location := f"{path.name}.data").open("wb") as file:
-            for tensor in proto.graph.initializer:
-                if (data := pending.get(tensor.name)) and data.size >= models.MIN_EXTERNAL_BYTES:
-                    file.write(bytes(-file.tell() % _ALIGNMENT))
-                    tensor.data_location = onnx.TensorProto.EXTERNAL
-                    entries = {"location": location, "offset": file.tell(), "length": data.size}
-                    for key, value in entries.items():
-                        tensor.external_data.add(key=key, value=str(value))
-                    file.writelines(pending.pop(tensor.name).chunks())
+            for index, tensor in enumerate(_tensors(proto)):
+                is_pending = index < len(proto.graph.initializer) and tensor.name in pending
+                data = pending[tensor.name] if is_pending else _own_data(tensor)
+                if data.size < models.MIN_EXTERNAL_BYTES:
+                    continue
+                file.write(bytes(-file.tell() % _ALIGNMENT))
+                _refer(tensor, location=location, offset=file.tell(), length=data.size)
+                file.writelines(data.chunks())
+                if is_pending:
+                    del pending[tensor.name]
     with path.open("wb") as file:
         write_with_data(file, proto, pending)
+
+
+def _fits(proto: onnx.ModelProto, more: int) -> bool:
+    try:
+        return proto.ByteSize() + more <= models.MAX_EMBEDDED_BYTES
+    except EncodeError:  # protobuf cannot even measure a message past its limit
+        return False
+
+
+def _own_data(tensor: onnx.TensorProto) -> Stream:
+    data = (
+        b"" if tensor.data_type == tensor.STRING else ir.serde.TensorProtoTensor(tensor).tobytes()
+    )
+    return Stream(len(data), lambda: [data])
+
+
+def _refer(tensor: onnx.TensorProto, **entries: object) -> None:
+    """Replace the tensor's data by a reference to a file."""
+    for kind in ("raw", "float", "double", "int32", "int64", "uint64"):
+        tensor.ClearField(f"{kind}_data")  # type: ignore[arg-type]
+    tensor.data_location = onnx.TensorProto.EXTERNAL
+    for key, value in entries.items():
+        tensor.external_data.add(key=key, value=str(value))

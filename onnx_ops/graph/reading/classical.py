@@ -1,4 +1,4 @@
-"""The linear operators of ai.onnx.ml, restated as onnxruntime computes them.
+"""The preprocessing and linear operators of ai.onnx.ml, restated as onnxruntime computes them.
 
 Their coefficients are attributes, so they pass a gradient on and have none of their own.
 """
@@ -47,6 +47,19 @@ def _normalizer(node: Node) -> list[Tensor]:
     return [x / (op.Sqrt(divisor) if norm == "L2" else divisor)]
 
 
+def _imputer(node: Node) -> list[Tensor]:
+    x, replaced = _features(node), node.attr("replaced_value_float")
+    if not (fillers := _numbers(node, "imputed_value_floats")).size:
+        raise GraphError("it imputes integers")
+    missing = op.IsNaN(x) if np.isnan(replaced) else op.Equal(x, replaced)
+    return [op.Where(missing, fillers, x)]
+
+
+def _array_feature_extractor(node: Node) -> list[Tensor]:
+    x, columns = node.operands
+    return [op.Gather(x.unsqueeze(0) if x.rank == 1 else x, columns.reshape(-1), axis=-1)]
+
+
 def _linear(node: Node, targets: int) -> Tensor:
     x, intercepts = _features(node), _numbers(node, "intercepts")
     scores = (x if x.rank == 2 else x.unsqueeze(0)) @ (
@@ -93,6 +106,8 @@ def _linear_classifier(node: Node) -> list[Tensor]:
 
 
 CLASSICAL_OPERATORS: dict[tuple[str, str], Callable[[Node], list[Tensor]]] = {
+    (ML_DOMAIN, "ArrayFeatureExtractor"): _array_feature_extractor,
+    (ML_DOMAIN, "Imputer"): _imputer,
     (ML_DOMAIN, "LinearClassifier"): _linear_classifier,
     (ML_DOMAIN, "LinearRegressor"): _linear_regressor,
     (ML_DOMAIN, "Normalizer"): _normalizer,

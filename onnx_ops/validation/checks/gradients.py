@@ -24,6 +24,8 @@ from onnx_ops.validation.report import Check, listing
 
 # A gradient may be off by this share of its norm.
 TOLERANCE = 2e-4
+# The same, behind a node whose slope can be measured only in float32.
+COARSE_TOLERANCE = 2e-3
 ROUNDS = 2
 MAX_REPORTED = 8
 # Each tensor changes the function by this share: far above rounding, and too little for kinks.
@@ -42,6 +44,7 @@ class _Slope:
     predicted: float
     measured: float
     bend: float
+    tolerance: float
 
     @property
     def error(self) -> float:
@@ -50,7 +53,7 @@ class _Slope:
     @property
     def agrees(self) -> bool:
         """Also from one side only: the step to the other side then crossed a kink."""
-        return min(self.error, abs(self.error - self.bend)) <= TOLERANCE
+        return min(self.error, abs(self.error - self.bend)) <= self.tolerance
 
 
 @dataclass(frozen=True)
@@ -102,7 +105,10 @@ class _Prober:
         up, down = (self.function.change(moves, sign * step) / step for sign in (1, -1))
         predicted = sum(float(np.vdot(self.gradients[name], move)) for name, move in moves.items())
         unit = self.unit
-        return _Slope(predicted / unit, (up - down) / 2 / unit, abs(up + down) / 2 / unit)
+        tolerance = COARSE_TOLERANCE if self.function.evaluator.coarse else TOLERANCE
+        return _Slope(
+            predicted / unit, (up - down) / 2 / unit, abs(up + down) / 2 / unit, tolerance
+        )
 
     def _search(self, moves: dict[str, Any]) -> Iterator[_Suspect]:
         if not moves or (slope := self._slope(moves)).agrees:
@@ -121,7 +127,7 @@ class _Prober:
         (name,), slopes = move, [first]
         for step in _OTHER_STEPS:
             slope = self._slope(move, step)
-            if slope.error <= TOLERANCE * max(1, abs(slope.measured)):
+            if slope.error <= slope.tolerance * max(1, abs(slope.measured)):
                 return
             for other in slopes:
                 steady = abs(slope.measured - other.measured) <= 0.2 * slope.error
@@ -175,7 +181,7 @@ def check_gradients(
             name: _NUDGE * prober.sizes[name] * rng.standard_normal(g.shape)
             for name, g in prober.gradients.items()
         }
-        nearby = DifferentiatedFunction(tested.evaluator, manifest, case.feeds, nudges)
+        nearby = DifferentiatedFunction(function.evaluator, manifest, case.feeds, nudges)
         prober = _Prober(nearby, manifest, residues, bend=0.2)
         where = f", next to the kink that {suspects[0].name!r} lies on"
         suspects = list(itertools.islice(prober.suspects(), MAX_REPORTED))
@@ -214,14 +220,20 @@ def _findings(prober: _Prober, suspects: Sequence[_Suspect], where: str) -> list
         checks.append(Check("gradients", "skipped", message))
     if len(suspects) == MAX_REPORTED:
         checks.append(Check("gradients", "skipped", f"it stopped after {MAX_REPORTED} tensors"))
-    if checks:
-        return checks
     count, zeros = len(prober.norms), sum(not norm for norm in prober.norms.values())
+    # Where the only doubt is about some tensors' smoothness, the others were still checked.
+    if checks and (len(checks) > 1 or len(unclear) in (0, count)):
+        return checks
     if zeros == count:
         message = "every gradient is rightly zero on these inputs, which proves little"
-        return [Check("gradients", "warning", message)]
-    message = f"{count} of {count} gradients match central differences in float64{where}"
-    return [Check("gradients", "passed", message + (f" ({zeros} are zero)" if zeros else ""))]
+        return [*checks, Check("gradients", "warning", message)]
+    message = (
+        f"{count - len(unclear)} of {count} gradients match central differences in float64{where}"
+    )
+    message += f" ({zeros} are zero)" if zeros else ""
+    if coarse := list(prober.function.evaluator.coarse):
+        message += f", to {COARSE_TOLERANCE:.1%} only, as float32 is used by {listing(coarse, 3)}"
+    return [*checks, Check("gradients", "passed", message)]
 
 
 def _complaint(name: str, slope: _Slope) -> str:

@@ -24,7 +24,7 @@ from onnx_ops.validation.checks.differences import (
 )
 from onnx_ops.validation.model_under_test import Arrays, Case, ModelUnderTest
 from onnx_ops.validation.process.sandbox import RunError
-from onnx_ops.validation.reference import NoReference
+from onnx_ops.validation.reference import Evaluator, NoReference
 from onnx_ops.validation.reference.kernels import widen
 from onnx_ops.validation.reference.steps import Step, Values
 from onnx_ops.validation.report import Check, listing
@@ -56,12 +56,12 @@ def check_expected(case: Case) -> Check:
     return Check("expected", "passed", "the outputs match the stored ones")
 
 
-def check_same_function(source: ModelUnderTest, case: Case, derived: Arrays) -> Iterator[Check]:
+def check_same_function(evaluator: Evaluator, case: Case, derived: Arrays) -> Iterator[Check]:
     """A gradient graph restates its model in a newer opset, and must still compute the same."""
-    inputs = [value.name for value in source.model.graph.inputs]
+    inputs = [value.name for value in evaluator.model.graph.inputs]
     feeds = {name: array for name, array in case.feeds.items() if name in inputs}
-    if not any(step.is_random for step in source.evaluator.steps):
-        for name, expected in source.evaluator.run(feeds).items():
+    if not any(step.is_random for step in evaluator.steps):
+        for name, expected in evaluator.run(feeds).items():
             if relative_distance(derived[name], expected) > FLOAT32.one_node:
                 difference = describe_difference(derived[name], expected)
                 message = f"the gradient graph computes another {name!r}: {difference}"

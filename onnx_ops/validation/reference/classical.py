@@ -19,6 +19,13 @@ def scaler(call: Call, x: Any) -> Any:
     return (x.astype(np.float64) - call.attrs["offset"]) * call.attrs["scale"]
 
 
+@kernel("Imputer", domain=DOMAIN)
+def imputer(call: Call, x: Any) -> Any:
+    replaced = call.attrs["replaced_value_float" if x.dtype.kind == "f" else "replaced_value_int64"]
+    fillers = np.array(_listed(call, "imputed_value_floats", "imputed_value_int64s"), x.dtype)
+    return np.where(np.isnan(x) if np.isnan(replaced) else x == replaced, fillers, x)
+
+
 @kernel("Normalizer", domain=DOMAIN)
 def normalizer(call: Call, x: Any) -> Any:
     x = x.astype(np.float64)

@@ -11,6 +11,7 @@ from onnx_ops.errors import InputError, suggest
 from onnx_ops.graph.files.checks import opsets
 from onnx_ops.graph.files.models import ModelLike, load
 from onnx_ops.validation.reference.kernels import widen
+from onnx_ops.validation.reference.linearised import Function
 from onnx_ops.validation.reference.steps import Context, Frame, Program, Step, Values, moved
 
 
@@ -18,13 +19,21 @@ class Evaluator:
     """`Evaluator(model).run(feeds)` gives the outputs by name, with floats in float64.
 
     `shifts` adds an array to any named tensor: an input, a weight or an intermediate one.
-    An `ir.Model` is used as it is, so its nodes must be in order.
+    An `ir.Model` is used as it is, so its nodes must be in order. `fallback` makes a function for
+    a node that has no reference. `coarse` lists the nodes whose slopes were measured in float32.
     """
 
-    def __init__(self, model: ModelLike, *, time_limit: float = float("inf")) -> None:
+    def __init__(
+        self,
+        model: ModelLike,
+        *,
+        time_limit: float = float("inf"),
+        fallback: Callable[[Step], Function] | None = None,
+    ) -> None:
         self.model = model if isinstance(model, ir.Model) else load(model)
         self.time_limit = time_limit
-        self._context = Context(self.model)
+        self._context = Context(self.model, fallback)
+        self.coarse = self._context.coarse.keys()
         self._main = Program(self.model.graph, Frame(self._context, opsets(self.model)))
         self.steps = self._main.steps
         self._named: dict[str, ir.Value] = {

@@ -18,7 +18,8 @@ from onnx_ops.errors import OnnxOpsError
 from onnx_ops.graph.files.checks import label, reads, subgraphs
 from onnx_ops.graph.schemas import RANDOM_OPS, attribute_defaults, find_schema, python_value
 from onnx_ops.validation.reference.kernels import KERNELS, Call, is_wide, widen
-from onnx_ops.validation.reference.operators import operator_reference
+from onnx_ops.validation.reference.linearised import Function, Linearised, rounds_to_float32
+from onnx_ops.validation.reference.operators import is_python_only, operator_reference
 
 Values = MutableMapping[ir.Value, Any]
 
@@ -33,11 +34,21 @@ class NoReference(OnnxOpsError):
     """NumPy cannot evaluate a node, so there is nothing to compare with."""
 
 
+class NoKernel(NoReference):
+    """The node's operator has no NumPy reference at all."""
+
+
 @dataclass
 class Context:
-    """What the steps of one model share."""
+    """What the steps of one model share.
+
+    `fallback` computes the nodes that have no reference. `coarse` collects the nodes whose slopes
+    had to be measured in float32.
+    """
 
     model: ir.Model
+    fallback: Callable[[Step], Function] | None = None
+    coarse: dict[str, None] = field(default_factory=dict)
     shifts: Mapping[ir.Value, Any] = field(default_factory=dict)
     deadline: float = float("inf")
     _stored: dict[ir.Value, Any] = field(default_factory=dict)
@@ -122,18 +133,37 @@ class Step:
     def _compute(self) -> Callable[..., Any]:
         node = self.node
         if (reference := operator_reference(node, self.call.attrs)) is not None:
-            return reference
+            return self._smoothed_if_rounding(reference) if is_python_only(node) else reference
         if (function := self.frame.context.model.functions.get(node.op_identifier())) is not None:
             return self._inlined(function)
         if (node.domain, node.op_type) in KERNELS:
             return partial(KERNELS[node.domain, node.op_type], self.call)
-        if self.schema is None or any(subgraphs(node)):
+        if any(subgraphs(node)):
             raise NoReference("it has no NumPy reference", node=label(node))
+        if self.schema is None:
+            if (fallback := self.frame.context.fallback) is None:
+                raise NoKernel("it has no NumPy reference", node=label(node))
+            return self._linearised(fallback(self))
         if node.op_type == "Constant":
             tensor = self.attrs.get("value")
             constant = _array(tensor.value) if tensor is not None else self._from_onnx()()
             return lambda: constant
         return self._expanded if node.op_type in _BY_FUNCTION_BODY else self._from_onnx()
+
+    def _linearised(self, function: Function) -> Function:
+        return Linearised(function, partial(self.frame.context.coarse.setdefault, label(self.node)))
+
+    def _smoothed_if_rounding(self, function: Function) -> Function:
+        """A user's function may compute in float32 whatever it is given."""
+        chosen: list[Function] = []
+
+        def run(*inputs: Any) -> tuple[Any, ...]:
+            if not chosen:
+                rounds = any(map(is_wide, inputs)) and rounds_to_float32(function, inputs)
+                chosen.append(self._linearised(function) if rounds else function)
+            return chosen[0](*inputs)
+
+        return run
 
     def _inlined(self, function: ir.Function) -> Callable[..., Any]:
         defaults = {k: attr for k, attr in function.attributes.items() if attr.value is not None}
