@@ -196,6 +196,15 @@ def test_a_model_in_memory_is_copied(read, layout, limit, tmp_path, monkeypatch)
     assert_saves_trained(trainer, tmp_path / "out.onnx")
 
 
+@pytest.mark.parametrize("external_data", [False, True])
+def test_a_loaded_model_is_saved_whole(external_data, tmp_path):
+    model = onnx_ops.graph.load(path := source("external", tmp_path))
+    onnx_ops.save(model, tmp_path / "out.onnx", external_data=external_data)
+    shutil.rmtree(path.parent)
+    feeds = {k: BATCHES[0][k] for k in ("x", "first")}
+    assert_same_outputs(run(tmp_path / "out.onnx", feeds), run(network(), feeds))
+
+
 def test_a_cut_off_file_is_refused_before_training(tmp_path):
     data = (path := source("plain", tmp_path)).read_bytes()
     for size in range(1, len(data), 97):

@@ -21,6 +21,7 @@ from onnx_ops.graph.files.stored_data import (
     external_files,
     locate_external_data,
     number_namesakes,
+    replace_tensors,
     stored_tensors,
 )
 
@@ -166,7 +167,7 @@ def save(model: onnx.ModelProto | ir.Model, path: FilePath, *, external_data: bo
     with atomic_write(path) as scratch:
         if external_data or weight_bytes(as_ir) > MAX_EMBEDDED_BYTES:
             ir.save(
-                as_ir,
+                _with_functions_data(as_ir),
                 scratch,
                 format="protobuf",
                 external_data=f"{scratch.name}.data",
@@ -177,6 +178,20 @@ def save(model: onnx.ModelProto | ir.Model, path: FilePath, *, external_data: bo
                 scratch.write_bytes(restore_maps(written).SerializeToString())
         else:
             scratch.write_bytes(to_proto(model).SerializeToString())
+
+
+def _with_functions_data(model: ir.Model) -> ir.Model:
+    """onnx-ir overlooks external tensors in functions, and would leave dangling references."""
+    nodes = (node for function in model.functions.values() for node in function.all_nodes())
+    values = (attr.value for node in nodes for attr in node.attributes.values())
+    if external := {id(x) for x in values if isinstance(x, ir.ExternalTensor)}:
+        model = model.clone()
+        replace_tensors(model, lambda x: _in_memory(x) if id(x) in external else x)
+    return model
+
+
+def _in_memory(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    return ir.external_data.convert_tensors_from_external([tensor])[0]
 
 
 def _as_ir(model: onnx.ModelProto) -> ir.Model:
@@ -190,5 +205,5 @@ def to_proto(model: onnx.ModelProto | ir.Model) -> onnx.ModelProto:
     if isinstance(model, onnx.ModelProto):
         return model
     if external_files(model):
-        model = ir.external_data.load_to_model(model.clone())
+        model = ir.external_data.load_to_model(_with_functions_data(model).clone())
     return restore_maps(ir.to_proto(model))

@@ -207,7 +207,7 @@ def write(proto: onnx.ModelProto, pending: Pending, path: FilePath) -> None:
 
 def _fits(proto: onnx.ModelProto, more: int) -> bool:
     try:
-        return proto.ByteSize() + more <= models.MAX_EMBEDDED_BYTES
+        return int(proto.ByteSize()) + more <= models.MAX_EMBEDDED_BYTES
     except EncodeError:  # protobuf cannot even measure a message past its limit
         return False
 
@@ -222,7 +222,7 @@ def _own_data(tensor: onnx.TensorProto) -> Stream:
 def _refer(tensor: onnx.TensorProto, **entries: object) -> None:
     """Replace the tensor's data by a reference to a file."""
     for kind in ("raw", "float", "double", "int32", "int64", "uint64"):
-        tensor.ClearField(f"{kind}_data")  # type: ignore[arg-type]
+        tensor.ClearField(f"{kind}_data")
     tensor.data_location = onnx.TensorProto.EXTERNAL
     for key, value in entries.items():
         tensor.external_data.add(key=key, value=str(value))
