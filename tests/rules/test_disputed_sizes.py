@@ -16,6 +16,7 @@ IMAGE, LINE = values(1, 2, 5, 5), values(1, 2, 8)
 POOLS = ("MaxPool", "AveragePool", "LpPool")
 DROPS_A_WINDOW = {"kernel_shape": [2, 2], "strides": [2, 2], "pads": [1] * 4, "ceil_mode": 1}
 DILATED_SAME = {"kernel_shape": [3], "dilations": [2], "opset": 19}
+FLAT_HEADS = {"q_num_heads": 2, "kv_num_heads": 2, "opset": 23}
 
 DISPUTED = [
     row("Einsum", values(1, 2, 3), values(4, 5, 3), equation="bqd,bkd->bqk"),
@@ -37,6 +38,7 @@ DISPUTED = [
         output_padding=[1],
         auto_pad="SAME_UPPER",
     ),
+    row("Attention", *[values(2, 3, 4, seed=seed) for seed in range(3)], **FLAT_HEADS),
     row("Squeeze", values(1, 3, 1), []),
     row("PRelu", values(1, 3), values(2, 1)),
     row("PRelu", values(3), values(2, 3)),
@@ -97,6 +99,16 @@ def test_an_ordinary_node_costs_nothing(entry):
     for dynamic in [False] if "Einsum" in entry.name else [False, True]:
         gradient = onnx_ops.gradient(entry.model(dynamic), "y0", entry.wrt)
         assert not [node.name for node in gradient.graph.node if "opaque" in node.name]
+
+
+def test_the_scores_of_attention_with_a_cache_have_their_real_shape():
+    new, past = values(1, 2, 3, 2), values(1, 2, 4, 2)
+    entry = row("Attention", new, new, new, None, past, past, opset=23, outputs=4)
+    model = entry.model(dynamic=True)
+    model.graph.node.append(helper.make_node("Shape", ["y3"], ["sizes"]))
+    model.graph.output.append(helper.make_empty_tensor_value_info("sizes"))
+    found = runner(onnx_ops.gradient(model, "y0", ["x0"]))(entry.feeds() | {"y0_grad": new})
+    assert found["sizes"].tolist() == [1, 2, 3, 7]
 
 
 def test_a_range_of_floats_has_its_real_length():

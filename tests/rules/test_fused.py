@@ -12,8 +12,9 @@ from onnx_ops import graph
 from onnx_ops.graph import op
 from onnx_ops.validation.reference.evaluator import Evaluator
 from tests.rules import rows_fused
+from tests.rules.checks import assert_right, gradients_of
 from tests.rules.differences import cotangent_for, runner
-from tests.rules.rows import row, values
+from tests.rules.rows import fixed, row, values
 
 
 def weight(name, *shape):
@@ -125,6 +126,22 @@ def test_attention_equals_the_kernel(seed):
         )
         slope, claim = np.vdot(ahead - behind, cotangent) / 2, np.vdot(found[f"{name}_grad"], step)
         assert abs(claim - slope) < 3e-3 * (abs(slope) + 1e-5), name
+
+
+def test_onnx_attention_gives_a_row_of_the_lowest_number_no_gradient():
+    mask = np.float32([[0, LOWEST], [LOWEST, LOWEST]])
+    parts = [values(1, 1, 2, 2, seed=seed) for seed in range(3)]
+    entry = row("Attention", *parts, fixed(mask), opset=23)
+    cotangent = cotangent_for(parts[0])
+    claims = gradients_of(entry, cotangent=cotangent)
+    assert_right(runner(entry.model()), entry.feeds(), "y0", cotangent, claims)
+
+
+def test_onnx_attention_stops_where_the_kernel_is_not_causal():
+    query, keys = values(1, 1, 1, 2), values(1, 1, 2, 2)
+    entry = row("Attention", query, keys, keys, None, keys, keys, opset=23, outputs=3, is_causal=1)
+    with pytest.raises(Exception, match="ignores is_causal"):
+        gradients_of(entry, dynamic=True)
 
 
 def test_a_form_without_a_lowering_is_refused_by_name():

@@ -40,6 +40,19 @@ def has_disputed_count(op_type: str, inputs: Inputs) -> bool:
     return float((limit - start).sum()) != float(limit.sum()) - float(start.sum())
 
 
+def disputed_ranks(op_type: str, inputs: Inputs, outputs: int) -> list[int]:
+    """The inputs whose very rank must be hidden, as ONNX reads their unknown sizes as 0."""
+    if op_type != "Attention" or inputs[2] is None:
+        return []
+    values, past = inputs[2].shape, _given(inputs, 4)
+    if values is None or (past is not None and past.shape is None):
+        return [0, 2]
+    read = [values[2]] if len(values) == 3 else []
+    if outputs > 3:
+        read += [values[-2], past.shape[2] if past and past.shape else 0]
+    return [] if all(isinstance(size, int) for size in read) else [0, 2]
+
+
 def _given(inputs: Inputs, index: int) -> TensorInfo | None:
     facts = inputs[index] if index < len(inputs) else None
     return None if facts is None or facts.shape == (0,) else facts

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnx.defs import OpSchema
 
 from onnx_ops.errors import GraphError
-from onnx_ops.graph.shapes import einsum, symbols
+from onnx_ops.graph.shapes import attention, einsum, symbols
 from onnx_ops.graph.shapes.disputed import disputed_axes, has_disputed_count, without_sizes
 from onnx_ops.graph.shapes.known_values import items_of, known_value
 from onnx_ops.graph.shapes.onnx_inference import onnx_inference
@@ -46,6 +46,9 @@ def infer(
         shapes = [x.shape for x in inputs if x is not None and x.shape is not None]
         if len(shapes) == len(inputs):
             return [replace(outputs[0], shape=einsum.result_shape(attrs["equation"], shapes))]
+    if schema.name == "Attention":
+        pairs = zip(outputs, attention.output_shapes(attrs, inputs), strict=False)
+        return [replace(output, shape=shape) for output, shape in pairs]
     if has_disputed_count(schema.name, inputs):
         return [replace(outputs[0], shape=symbols.unknown(1))]
     if hidden := without_sizes(inputs, disputed_axes(schema.name, attrs, inputs)):

@@ -6,6 +6,8 @@ from functools import cached_property
 import numpy as np
 import onnx_ir as ir
 
+from onnx_ops.graph.numpy_syntax import END
+
 _INT64, _BOOL = ir.DataType.INT64, ir.DataType.BOOL
 
 
@@ -20,6 +22,13 @@ class Opaque:
     def sizes(self, x: ir.Value) -> ir.Value:
         """`x`, of sizes that cannot be inferred. It is not copied."""
         sizes = self._append("Add", self._append("Shape", x), self._zero)
+        return self._append("Reshape", x, sizes, allowzero=1)
+
+    def rank(self, x: ir.Value) -> ir.Value:
+        """`x`, of a rank that cannot be inferred. It is not copied."""
+        end = self._append("Constant", value=ir.tensor(np.array([END], np.int64)))
+        start = self._append("Mul", end, self._zero)
+        sizes = self._append("Slice", self._append("Shape", x), start, end)
         return self._append("Reshape", x, sizes, allowzero=1)
 
     def value(self, x: ir.Value) -> ir.Value:

@@ -14,7 +14,12 @@ from onnx_ops.graph.nodes import Body, Node, Tensor, ancestors, with_nested
 from onnx_ops.graph.reading.foreign_bodies import SIGNATURE, interface_names
 from onnx_ops.graph.schemas import BASE_OPSET, IR_VERSION, onnx_attribute
 from onnx_ops.graph.scopes import MAIN, Scope
-from onnx_ops.graph.shapes.disputed import disputed_axes, has_disputed_count, without_sizes
+from onnx_ops.graph.shapes.disputed import (
+    disputed_axes,
+    disputed_ranks,
+    has_disputed_count,
+    without_sizes,
+)
 from onnx_ops.graph.shapes.symbols import Symbol
 from onnx_ops.graph.shapes.tensor_info import TensorInfo
 from onnx_ops.graph.writing.opaque import Opaque
@@ -282,7 +287,11 @@ class _Graph:
         for index, left in hidden.items():
             if (value := inputs[index]) is not None:
                 inputs[index] = self._typed(self.opaque.sizes(value), left)
-        return bool(hidden)
+        ranks = disputed_ranks(node.op_type, facts, len(node.outputs))
+        for index in ranks:
+            if (value := inputs[index]) is not None:
+                inputs[index] = self.opaque.rank(value)
+        return bool(hidden or ranks)
 
     def _write_node(self, node: Node, used: Mapping[Tensor, None]) -> None:
         model = self.model
