@@ -6,13 +6,18 @@ from onnx_ops.cli.common import Model, Plugins, about, load_plugins, print_table
 
 
 def params(model: Model, plugins: Plugins = None) -> None:
-    """List the trainable weights."""
-    from onnx_ops.training.weights.parameters import parameters
+    """List the trainable weights and the stored tensors that are left out, with the reasons."""
+    from onnx_ops.training.weights.listing import decisions
 
     load_plugins(plugins)
     with about(model):
-        shapes = parameters(model)
-    sizes = {name: math.prod(shape) for name, shape in shapes.items()}
-    rows = [(name, list(shape), f"{sizes[name]:,}") for name, shape in shapes.items()]
-    print_table(["Weight", "Shape", "Elements"], rows)
-    say(f"{len(shapes)} weights, {sum(sizes.values()):,} elements")
+        listed = decisions(model)
+    weights = [x for x in listed if x.trains]
+    for heading, group in [("Weight", weights), ("Left out", [x for x in listed if not x.trains])]:
+        rows = [
+            (x.name, list(x.shape), f"{math.prod(x.shape):,}", x.reason, ", ".join(x.aliases))
+            for x in group
+        ]
+        if rows:
+            print_table([heading, "Shape", "Elements", "Reason", "Also named"], rows)
+    say(f"{len(weights)} weights, {sum(math.prod(x.shape) for x in weights):,} elements")

@@ -48,7 +48,8 @@ def test_export(cli):
 
 def test_params(cli):
     rows = cli("params", "model.onnx").out.splitlines()
-    assert rows[1].split() == ["w1", "[4,", "50]", "200"] and rows[-1] == "4 weights, 403 elements"
+    assert rows[1].split()[:4] == ["w1", "[4,", "50]", "200"]
+    assert rows[-1] == "4 weights, 403 elements"
 
 
 def test_grad_then_validate_in_a_path_with_spaces_and_accents(cli):

@@ -1,6 +1,9 @@
 """A model as the importer returns it."""
 
-from dataclasses import dataclass, field
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
@@ -15,6 +18,9 @@ class Imported:
     `tensors` has every named value of the main graph, and the stored ones of its subgraphs.
     `stored` gives the value in `source` behind each initializer and Constant node. Their keys are
     the file's names, and the tensors' own names have `prefix` in front.
+
+    Where tensors were split or tied to undo what the exporter did, `as_stored` is the model with
+    just the file's own.
     """
 
     source: ir.Model
@@ -23,6 +29,7 @@ class Imported:
     outputs: dict[str, Tensor] = field(default_factory=dict)
     tensors: dict[str, Tensor] = field(default_factory=dict)
     stored: dict[str, ir.Value] = field(default_factory=dict)
+    as_stored: Imported | None = None
 
     @property
     def everything(self) -> list[Tensor]:
@@ -31,6 +38,14 @@ class Imported:
     @property
     def prefixed_outputs(self) -> dict[str, Tensor]:
         return {self.prefix + name: tensor for name, tensor in self.outputs.items()}
+
+    def mapped(self, new: Callable[[Tensor], Tensor]) -> Imported:
+        """The model with `new(x)` in the place of each output and each named tensor."""
+        return replace(
+            self,
+            outputs={name: new(x) for name, x in self.outputs.items()},
+            tensors={name: new(x) for name, x in self.tensors.items()},
+        )
 
     def find(self, name: str) -> Tensor | None:
         """The tensor of this name, or the weight of this alias."""

@@ -23,16 +23,40 @@ class Place:
 
 
 @dataclass(frozen=True)
+class Split:
+    """A tensor that has no storage in the file, because the exporter merged it with an equal one.
+
+    `readers` are the node inputs that mean it: an output of the node, and the input's position.
+    """
+
+    name: str
+    readers: tuple[tuple[str, int], ...]
+
+
+@dataclass(frozen=True)
+class Copy:
+    """A second place where the file holds a weight, because the exporter did not keep a tie."""
+
+    place: Place
+    transposed: bool
+
+
+@dataclass(frozen=True)
 class Origin:
     """Whether a stored tensor trains by default, the reason, and where the file holds it.
 
-    `aliases` are its names in the framework that exported it.
+    `aliases` are its names in the framework that exported it. `doubt` says what the file leaves
+    open about it. Before it changes in the file, each of `splits` needs storage of its own, and
+    `copies` change with it.
     """
 
     trains: bool
     reason: str
     place: Place
     aliases: tuple[str, ...] = ()
+    doubt: str | None = None
+    splits: tuple[Split, ...] = ()
+    copies: tuple[Copy, ...] = ()
 
     def as_metadata(self) -> dict[str, str]:
         record = {"trains": self.trains, "reason": self.reason, "aliases": self.aliases}

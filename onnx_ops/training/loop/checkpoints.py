@@ -17,6 +17,8 @@ from onnx_ops.graph.files.stored_data import check_readable
 from onnx_ops.graph.shapes.tensor_info import Array, DType
 
 FORMAT, VERSION = "onnx_ops.checkpoint", "1"
+# onnx_ops 0.1 chose weights by other rules, and did not write this entry.
+_SELECTION = "selection"
 _TYPE_CODES = {"float32": "F32", "float64": "F64", "int64": "I64"}
 
 
@@ -45,12 +47,16 @@ def write_arrays(
             raise OSError(str(error)) from error
 
 
-def write(path: FilePath, header: Header, arrays: Mapping[str, Array]) -> None:
+def write(
+    path: FilePath, header: Header, arrays: Mapping[str, Array], *, is_first_selection: bool = False
+) -> None:
+    """`is_first_selection` says that `arrays` are of the tensors that onnx_ops 0.1 chose."""
     try:
         described = json.dumps(asdict(header))
     except TypeError as error:
         raise InputError(f"`notes` must fit JSON: {error}") from error
-    write_arrays(path, arrays, {"format": FORMAT, "version": VERSION, "trainer": described})
+    metadata = {"format": FORMAT, "version": VERSION, "trainer": described}
+    write_arrays(path, arrays, metadata | {_SELECTION: "1" if is_first_selection else "2"})
 
 
 class Reader:
@@ -64,6 +70,7 @@ class Reader:
                 f"its format version is {version!r}, and this onnx_ops reads {VERSION}",
                 remedy="Upgrade onnx_ops",
             )
+        self.is_first_selection = metadata.get(_SELECTION, "1") == "1"
         try:
             self.header = Header(**json.loads(metadata["trainer"]))
             for name, kind in Header.__annotations__.items():
@@ -71,6 +78,11 @@ class Reader:
                     raise TypeError(name)
         except (ValueError, KeyError, TypeError) as error:
             raise InputError("its metadata is damaged") from error
+
+    @property
+    def weight_names(self) -> set[str]:
+        keys = (key.partition("/") for key in list(self._file.keys()))
+        return {name for kind, _, name in keys if kind == "weight"}
 
     def check(self, layout: Mapping[str, tuple[tuple[int, ...], DType]]) -> None:
         """The file has just these tensors, in their types and shapes."""

@@ -26,6 +26,7 @@ from onnx_ops.training.loop import checkpoints
 from onnx_ops.training.loop.blocks import lay_out
 from onnx_ops.training.loop.device import Device
 from onnx_ops.training.loop.exclusive import ForkSafeLock, uninterrupted
+from onnx_ops.training.loop.resuming import Resumption
 from onnx_ops.training.loop.runner import Runner, step_outputs
 from onnx_ops.training.loop.state import State
 from onnx_ops.training.loop.updater import Updater
@@ -99,6 +100,7 @@ class Trainer:
             self._sources = model if isinstance(model, Sources) else Sources(model)
             forward = ForwardGraph(self._sources.imported, loss, of)
             self._start(build_training_graph(forward, wrt, update_batch_norm))
+        self._resumption = Resumption(self._graph, wrt, of, update_batch_norm)
 
     def _start(self, graph: TrainingGraph) -> None:
         rules = optimizers.update_rules(self._config.optimizer, graph.trained)
@@ -246,7 +248,9 @@ class Trainer:
                 too_short=self.too_short,
                 notes=dict(notes or {}),
             )
-            checkpoints.write(path, header, self._state.read(self._state.layout(self._pending > 0)))
+            arrays = self._state.read(self._state.layout(self._pending > 0))
+            is_earlier = self._graph is not self._resumption.graph
+            checkpoints.write(path, header, arrays, is_first_selection=is_earlier)
 
     def load_checkpoint(self, path: FilePath) -> dict[str, Any]:
         """Go on from a checkpoint, and return its notes. If it is refused, nothing changes."""
@@ -261,8 +265,16 @@ class Trainer:
                 raise InputError(f"its optimizer is {header.optimizer}, not {optimizer}")
             if header.pending and header.accumulate != self._accumulate:
                 raise InputError(f"it is in the middle of a step of {header.accumulate} batches")
-            reader.check(layout := self._state.layout(header.pending > 0))
+            resumed = self
+            if (graph := self._resumption.graph_for(reader)) is not self._graph:
+                resumed = object.__new__(Trainer)  # a draft, which a refusal leaves behind
+                vars(resumed).update(vars(self))
+                resumed._start(graph)
+            reader.check(layout := resumed._state.layout(header.pending > 0))
+            if graph is not self._resumption.graph:
+                self._resumption.warn(graph)
             with uninterrupted():
+                vars(self).update(vars(resumed))
                 self._state.sums.clear()
                 self._state.write(layout, reader.tensor)
                 self.lr, self.batches, self._pending = header.lr, header.batches, header.pending

@@ -1,6 +1,8 @@
 """List a model's weights, and resolve `wrt`."""
 
+import re
 import warnings
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 
@@ -16,12 +18,21 @@ from onnx_ops.graph.weights.uses import learnt_by
 Patterns = str | Sequence[str] | None
 Named = Mapping[str, Tensor]
 
+_GLOB = re.compile(r"[*?[]")
+_MOST_LISTED = 8
+
 
 def parameters(model: ModelLike) -> dict[str, tuple[int, ...]]:
     """The shape of each weight of `model` that trains by default, by name."""
     imported = import_model(model)
-    weights = weights_behind(float_results(imported), imported.tensors)
-    return {name: stored_shape(x) for name, x in weights.items()}
+    return {name: stored_shape(x) for name, x in default_weights(imported).items()}
+
+
+def default_weights(model: Imported) -> dict[str, Tensor]:
+    """The weights that train by default. A warning names those that the file does not settle."""
+    results = float_results(model)
+    _warn_of_doubts(model.tensors, results)
+    return weights_behind(results, model.tensors)
 
 
 def float_results(model: Imported) -> list[Tensor]:
@@ -67,6 +78,7 @@ def select(
                 "found no floating-point weights in the model",
                 remedy="Name tensors in `wrt`; if the model is quantised, use its float original",
             )
+        _warn_of_doubts(tensors, of)
         return dict(weights)
     patterns = [wrt] if isinstance(wrt, str) else list(wrt)
     if not patterns:
@@ -77,6 +89,11 @@ def select(
     stored = {name: x for name, x in floats.items() if x.data is not None}
     tiers = [weights, stored] if stored_only else [weights, inputs, inner, stored]
     names = [name for pattern in patterns for name in _picked(tensors, pattern, tiers)]
+    if stored_only:
+        names = [_stored_name(name, stored) for name in names]
+    globs = [pattern for pattern in patterns if pattern not in tensors and _GLOB.search(pattern)]
+    matched = {n: x for n, x in stored.items() if any(matches(glob, n, x) for glob in globs)}
+    _warn_of_doubts({name: x for name, x in matched.items() if name not in patterns}, of)
     if stored_only and (others := [name for name in names if name not in stored]):
         raise InputError(f"{others[0]!r} is not stored in the model, so it cannot be trained")
     useful = useful_tensors(of)
@@ -84,6 +101,35 @@ def select(
         listed = ", ".join(map(repr, idle))
         warnings.warn(f"no gradient reaches {listed}: it is always zero there", stacklevel=4)
     return {name: tensors[name] for name in names}
+
+
+def _stored_name(name: str, stored: Named) -> str:
+    """`name`, or if it is that of a tied weight's copy, the weight's."""
+    if name in stored:
+        return name
+    tied = (n for n, x in stored.items() if x.origin and x.origin.copies and matches(name, n, x))
+    return next(tied, name)
+
+
+def _warn_of_doubts(tensors: Named, of: Sequence[Tensor]) -> None:
+    doubts = {name: x.origin.doubt for name, x in tensors.items() if x.origin and x.origin.doubt}
+    useful = useful_tensors(of) if doubts else set()
+    by_doubt = defaultdict(list)
+    for name, doubt in doubts.items():
+        if tensors[name] in useful:
+            by_doubt[doubt].append(repr(name))
+    if not by_doubt:
+        return
+    cases = []
+    for doubt, names in list(by_doubt.items())[:_MOST_LISTED]:
+        rest = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
+        cases.append(f"{', '.join(names[:_MOST_LISTED])}{rest}: {doubt}. ")
+    warnings.warn(
+        f"the file does not settle what trains. {''.join(cases)}`onnx-ops params` lists every "
+        "decision. To decide, name the weights in `wrt`, or export with `dynamo=True`, which "
+        "records PyTorch's parameters",
+        stacklevel=4,
+    )
 
 
 def _picked(tensors: Named, pattern: str, tiers: Sequence[Named]) -> list[str]:

@@ -10,9 +10,10 @@ import onnx
 from onnx_ops.graph.files import snapshot
 from onnx_ops.graph.files.models import FilePath, ModelLike
 from onnx_ops.graph.files.wire import Stream
-from onnx_ops.graph.nodes import Tensor
+from onnx_ops.graph.nodes import Tensor, stored_shape
 from onnx_ops.graph.reading.importer import import_loaded
-from onnx_ops.graph.shapes.tensor_info import Array
+from onnx_ops.graph.shapes.tensor_info import Array, element_type
+from onnx_ops.graph.weights.origin import Place, Split
 from onnx_ops.training.weights.fingerprint import fingerprint
 
 Holder = onnx.TensorProto | onnx.AttributeProto
@@ -41,12 +42,24 @@ class SourceModel:
 
     def _with(self, values: NewValues) -> tuple[onnx.ModelProto, snapshot.Pending]:
         proto, pending = self._snapshot.proto()
+        views = [self.imported, self.imported.as_stored or self.imported]
+        own = (x for view in views for x in view.tensors.values())
+        changed = {x: x.origin for x in own if x in values and x.origin is not None}
+        splits = {split: x for x, origin in changed.items() for split in origin.splits}
+        _give_storage(proto, splits)
+        # A tensor that only shared the storage of one that changes keeps its values.
+        placed: dict[Place, tuple[Tensor, Callable[[], Array]]] = {
+            Place(split.name): (x, partial(_as_read, x)) for split, x in splits.items()
+        }
+        for tensor, origin in changed.items():
+            placed[origin.place] = tensor, values[tensor]
+            for copy in origin.copies:
+                placed[copy.place] = tensor, partial(_copied, values[tensor], copy.transposed)
         main, holders = {tensor.name for tensor in proto.graph.initializer}, defaultdict(list)
         for name, holder in _holders(proto.graph):
             holders[name].append(holder)
-        for tensor in values.keys() & self.imported.tensors.values():
-            assert tensor.origin is not None and tensor.data is not None
-            place, value = tensor.origin.place, values[tensor]
+        for place, (tensor, value) in placed.items():
+            assert tensor.data is not None
             holder = holders[place.name][place.earlier]
             if isinstance(holder, onnx.AttributeProto):
                 _write_numbers(holder, value())
@@ -58,6 +71,33 @@ class SourceModel:
             else:
                 holder.raw_data = b"".join(_chunks(value))
         return proto, pending
+
+
+def _give_storage(model: onnx.ModelProto, splits: Mapping[Split, Tensor]) -> None:
+    """Add an initializer without data for each of `splits`, and let its readers read that."""
+    graph = model.graph
+    makers = {output: node for node in graph.node for output in node.output} if splits else {}
+    for split, like in splits.items():
+        dtype, shape = element_type(like.dtype), stored_shape(like)
+        graph.initializer.add(name=split.name, data_type=dtype, dims=shape)
+        if model.ir_version < 4:  # which wants each initializer among the inputs
+            graph.input.append(onnx.helper.make_tensor_value_info(split.name, dtype, shape))
+        for output, index in split.readers:
+            makers[output].input[index] = split.name
+    # The Identity node that stood for a tensor gives way to it.
+    names = {split.name for split in splits}
+    for index in reversed(range(len(graph.node) if splits else 0)):
+        if not names.isdisjoint(graph.node[index].output):
+            del graph.node[index]
+
+
+def _as_read(tensor: Tensor) -> Array:
+    assert tensor.data is not None
+    return tensor.data.numpy()
+
+
+def _copied(value: Callable[[], Array], transposed: bool) -> Array:
+    return value().T if transposed else value()
 
 
 def _holders(graph: onnx.GraphProto) -> Iterator[tuple[str, Holder]]:

@@ -1,0 +1,67 @@
+"""Which tensors a checkpoint trains: the Trainer's own, or those that onnx_ops 0.1 chose."""
+
+import warnings
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+from onnx_ops.errors import InputError
+from onnx_ops.graph.nodes import Tensor
+from onnx_ops.training.forward_graph import ForwardGraph
+from onnx_ops.training.loop.checkpoints import Reader
+from onnx_ops.training.training_graph import TrainingGraph, build_training_graph
+from onnx_ops.training.weights.first_selection import first_selection
+from onnx_ops.training.weights.parameters import Patterns
+
+
+@dataclass(frozen=True)
+class Resumption:
+    """`graph` is what the Trainer's arguments give today, and the others are those arguments."""
+
+    graph: TrainingGraph
+    wrt: Patterns
+    of: str | None
+    update_batch_norm: bool
+
+    def graph_for(self, checkpoint: Reader) -> TrainingGraph:
+        """The graph on which each value of `checkpoint` means what it did. It may not fit."""
+        names, changing = checkpoint.weight_names, self.graph.changing
+        if not checkpoint.is_first_selection or (names == {*changing} and _are_plain(changing)):
+            return self.graph
+        forward = self.graph.forward
+        if (model := forward.models.get("")) is None:
+            return self.graph
+        model = model.as_stored or model
+        as_stored = ForwardGraph({"": model}, forward.loss, self.of)
+        chosen = first_selection(model, self.wrt, as_stored.objective.value)
+        try:
+            with warnings.catch_warnings(action="ignore"):  # the Trainer gave them as it began
+                earlier = build_training_graph(as_stored, chosen, self.update_batch_norm)
+        except InputError:  # so these arguments made no checkpoint
+            return self.graph
+        return earlier if names == {*earlier.changing} else self.graph
+
+    def warn(self, earlier: TrainingGraph) -> None:
+        """Say that training goes on with `earlier` instead of `graph`."""
+        now, then = self.graph.changing, earlier.changing
+        changes = [
+            _listed("also trains", [name for name in then if name not in now]),
+            _listed("leaves out", [name for name in now if name not in then]),
+        ]
+        warnings.warn(
+            "the checkpoint began with an earlier onnx_ops, so training goes on with the tensors "
+            f"that it chose, as the file stores them{''.join(changes)}. To change to today's "
+            "weights, save the model and start from that",
+            stacklevel=3,
+        )
+
+
+def _are_plain(tensors: Mapping[str, Tensor]) -> bool:
+    """Whether each is just what the file stores under its name."""
+    return not any(x.origin and (x.origin.splits or x.origin.copies) for x in tensors.values())
+
+
+def _listed(verb: str, names: Collection[str]) -> str:
+    if not names:
+        return ""
+    rest = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return f"; it {verb} {', '.join(map(repr, [*names][:3]))}{rest}"
