@@ -45,6 +45,8 @@ class Separator:
         owner, tensor = Stored(name, value, readers_of(value)), self._model.tensors[name]
         if tensor.data is None or not tensor.is_float or not tensor.data.size:
             return [owner]
+        if any(reader.node in self._records.doubled for reader in owner.readers):
+            owner.doubt = "it may stand for a twin too, as the exporter merged two equal layers"
         if any(reader.node in self._markers for reader in owner.readers):
             parts = self._by_markers(owner, is_uniform(tensor.data))
         elif len(owner.readers) < 2 or not value.is_initializer():

@@ -118,6 +118,20 @@ class TorchRecords:
         return name if name in self._unseen.get(module, []) else None
 
     @cached_property
+    def doubled(self) -> set[ir.Node]:
+        """Layers that also stand for a twin, which had equal parameters and the same input."""
+        found: set[ir.Node] = set()
+        for node, call in self._calls.items() if self._unseen else ():
+            lost = {_function(x) for x in call.arguments if x not in self._computed}
+            for maker in (x.producer() for x in node.inputs if x is not None):
+                made = None if maker is None else self._calls.get(maker)
+                if made and made.name != call.name and _function(made.name) in lost:
+                    while maker and len(maker.inputs) == 1 and maker.inputs[0]:  # an activation
+                        maker = maker.inputs[0].producer()
+                    found.update([maker] if maker else [])
+        return found
+
+    @cached_property
     def _depths(self) -> dict[ir.Node, int]:
         """Which layer of its stack each recurrent node is."""
         seen, depths = Counter[str](), {}
@@ -136,6 +150,10 @@ class TorchRecords:
             if argument not in passed:
                 unseen[target.rpartition(".")[0]].append(target)
         return unseen
+
+
+def _function(call: str) -> str:
+    return re.sub(r"_\d+$", "", call)
 
 
 def _module_of(node: ir.Node) -> str | None:
