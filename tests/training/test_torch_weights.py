@@ -102,16 +102,19 @@ def test_steps_equal_pytorchs(exported, wrt):
     assert sorted(map(sorted, names_of(saved))) == sorted(map(sorted, names_of(path)))
 
 
-def test_equal_layers_on_one_input_that_the_exporter_made_one_are_reported(tmp_path):
+def test_parameters_that_the_exporter_removed_are_reported(tmp_path):
     class Twins(nn.Module):
         def __init__(self):
             super().__init__()
             self.first, self.second = nn.LayerNorm(3), nn.LayerNorm(3)
+            self.last = nn.Linear(3, 2)
+            nn.init.zeros_(self.last.bias)
 
         def forward(self, x):
-            return self.first(x).sin() + self.second(x).cos()
+            return self.last(self.first(x).sin() + self.second(x).cos())
 
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(Twins().eval(), (torch.ones(2, 3),), tmp_path / "m.onnx", dynamo=True)
-    with pytest.warns(UserWarning, match="'first.weight', 'first.bias': it may stand for a twin"):
+    said = "'first.weight', 'first.bias': it may stand for a twin.*'last.weight': its layer's bias"
+    with pytest.warns(UserWarning, match=said):
         onnx_ops.parameters(tmp_path / "m.onnx")

@@ -47,6 +47,8 @@ class Separator:
             return [owner]
         if any(reader.node in self._records.doubled for reader in owner.readers):
             owner.doubt = "it may stand for a twin too, as the exporter merged two equal layers"
+        if any(map(self._records.lost_bias, owner.readers)):
+            owner.doubt = "its layer's bias cannot train, as the exporter dropped it for being zero"
         if any(reader.node in self._markers for reader in owner.readers):
             parts = self._by_markers(owner, is_uniform(tensor.data))
         elif len(owner.readers) < 2 or not value.is_initializer():
@@ -72,6 +74,9 @@ class Separator:
         unknown, own = groups.pop(None, []), self._records.made_from(owner.value)
         if uniform and own and unknown and (groups or len(unknown) > 1):
             owner.doubt = _KEPT
+        for readers in groups.values() if uniform else ():
+            if sum(not self._records.is_whole(reader) for reader in readers) > 1:
+                owner.doubt = _KEPT
         if own not in groups and not (own and unknown):
             own = next(iter(groups), None)
         return [

@@ -90,7 +90,15 @@ class Stages:
             if tensor is None or (node := behind(tensor).node) is None:
                 break
             fed = [x for x in node.operands if x in self._fed]
-            if node.op_type.endswith(_NORMALISING) or (node.op_type == "Div" and len(fed) == 2):
+            if node.op_type.endswith(_NORMALISING):
                 return True
+            if len(fed) == 2 and node.op_type in ("Mul", "Div"):
+                return node.op_type == "Div" or any(map(_is_inverse_root, fed))
             tensor = fed[0] if node.op_type == "Mul" and len(fed) == 1 else None
         return False
+
+
+def _is_inverse_root(tensor: Tensor) -> bool:
+    node = tensor.node
+    root = node.operands[-1].node if node and node.op_type in ("Div", "Reciprocal") else None
+    return root is not None and root.op_type == "Sqrt"

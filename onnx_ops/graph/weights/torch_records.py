@@ -84,8 +84,26 @@ class TorchRecords:
         if all(map(_FILLED.fullmatch, folded)):
             # An optimiser's fusion keeps the record of only one of the nodes.
             return None if attribute_of(reader) else ()
-        unseen = self._unseen.get(_module_of(node), [])
-        return (unseen[0],) if len(unseen) == len(folded) == 1 else None
+        return self._folded_into(node, "") if len(folded) == 1 else None
+
+    def _folded_into(self, node: ir.Node, suffix: str) -> Targets:
+        """The one parameter of the node's module that can have become a folded argument."""
+        unseen = [x for x in self._unseen.get(_module_of(node), []) if x.endswith(suffix)]
+        return (unseen[0],) if len(unseen) == 1 else None
+
+    def is_whole(self, reader: Reader) -> bool:
+        """Whether a parameter itself was passed there, and not a slice or a function of it."""
+        call, targets = self._calls.get(reader.node), self.read_at(reader)
+        passed = {self._targets.get(x) for x in call.arguments} if call else set()
+        return targets is not None and passed.issuperset(targets)
+
+    def lost_bias(self, reader: Reader) -> bool:
+        """Whether the layer had a bias, which the exporter dropped because it was zero."""
+        node, call = reader.node, self._calls.get(reader.node)
+        if call is None or node.op_type not in WITH_BIAS or any(node.inputs[2:]):
+            return False
+        is_layer = re.fullmatch(r"linear|addmm|conv.*", call.function)
+        return bool(is_layer) and sum(x in self._targets for x in call.arguments) == 2
 
     def _of_layer(self, reader: Reader, call: _Call) -> Targets:
         node, index = reader
@@ -100,8 +118,11 @@ class TorchRecords:
         argument = call.arguments[position] if position < len(call.arguments) else "None"
         if argument in self._targets:
             return (self._targets[argument],)
-        is_folded_norm = "norm" in call.function and node.op_type in WITH_BIAS
-        return () if argument == "None" and not is_folded_norm else None
+        if "norm" in call.function and node.op_type in WITH_BIAS:  # folded into the layer before
+            return None
+        if argument == "None":
+            return ()
+        return self._folded_into(node, "bias" if position == 2 else "weight")
 
     def _of_recurrence(self, reader: Reader, call: _Call) -> Targets:
         if reader.idx in (5, 6):
@@ -123,9 +144,12 @@ class TorchRecords:
         found: set[ir.Node] = set()
         for node, call in self._calls.items() if self._unseen else ():
             lost = {_function(x) for x in call.arguments if x not in self._computed}
-            for maker in (x.producer() for x in node.inputs if x is not None):
+            makers = [x.producer() for x in node.inputs if x is not None]
+            for maker in makers:
                 made = None if maker is None else self._calls.get(maker)
-                if made and made.name != call.name and _function(made.name) in lost:
+                if made is None or made.name == call.name or _function(made.name) not in lost:
+                    continue
+                if makers.count(maker) > call.arguments.count(made.name):
                     while maker and len(maker.inputs) == 1 and maker.inputs[0]:  # an activation
                         maker = maker.inputs[0].producer()
                     found.update([maker] if maker else [])

@@ -17,8 +17,8 @@ from onnx_ops.graph.files.stored_data import check_readable
 from onnx_ops.graph.shapes.tensor_info import Array, DType
 
 FORMAT, VERSION = "onnx_ops.checkpoint", "1"
-# onnx_ops 0.1 chose weights by other rules, and did not write this entry.
-_SELECTION = "selection"
+# Present if a weight is tied or split. To onnx_ops 0.1, its name meant the file's tensor alone.
+_REGROUPED = "regrouped"
 _TYPE_CODES = {"float32": "F32", "float64": "F64", "int64": "I64"}
 
 
@@ -48,15 +48,15 @@ def write_arrays(
 
 
 def write(
-    path: FilePath, header: Header, arrays: Mapping[str, Array], *, is_first_selection: bool = False
+    path: FilePath, header: Header, arrays: Mapping[str, Array], *, regrouped: bool = False
 ) -> None:
-    """`is_first_selection` says that `arrays` are of the tensors that onnx_ops 0.1 chose."""
+    """`regrouped` says that a weight is not simply the tensor that the file stores by its name."""
     try:
         described = json.dumps(asdict(header))
     except TypeError as error:
         raise InputError(f"`notes` must fit JSON: {error}") from error
     metadata = {"format": FORMAT, "version": VERSION, "trainer": described}
-    write_arrays(path, arrays, metadata | {_SELECTION: "1" if is_first_selection else "2"})
+    write_arrays(path, arrays, metadata | ({_REGROUPED: "true"} if regrouped else {}))
 
 
 class Reader:
@@ -70,7 +70,7 @@ class Reader:
                 f"its format version is {version!r}, and this onnx_ops reads {VERSION}",
                 remedy="Upgrade onnx_ops",
             )
-        self.is_first_selection = metadata.get(_SELECTION, "1") == "1"
+        self.regrouped = _REGROUPED in metadata
         try:
             self.header = Header(**json.loads(metadata["trainer"]))
             for name, kind in Header.__annotations__.items():

@@ -1,11 +1,10 @@
 """Which tensors a checkpoint trains: the Trainer's own, or those that onnx_ops 0.1 chose."""
 
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from onnx_ops.errors import InputError
-from onnx_ops.graph.nodes import Tensor
 from onnx_ops.training.forward_graph import ForwardGraph
 from onnx_ops.training.loop.checkpoints import Reader
 from onnx_ops.training.training_graph import TrainingGraph, build_training_graph
@@ -24,8 +23,9 @@ class Resumption:
 
     def graph_for(self, checkpoint: Reader) -> TrainingGraph:
         """The graph on which each value of `checkpoint` means what it did. It may not fit."""
-        names, changing = checkpoint.weight_names, self.graph.changing
-        if not checkpoint.is_first_selection or (names == {*changing} and _are_plain(changing)):
+        names = checkpoint.weight_names
+        is_plainly_ours = names == {*self.graph.changing} and not is_regrouped(self.graph)
+        if checkpoint.regrouped or is_plainly_ours:
             return self.graph
         forward = self.graph.forward
         if (model := forward.models.get("")) is None:
@@ -55,9 +55,10 @@ class Resumption:
         )
 
 
-def _are_plain(tensors: Mapping[str, Tensor]) -> bool:
-    """Whether each is just what the file stores under its name."""
-    return not any(x.origin and (x.origin.splits or x.origin.copies) for x in tensors.values())
+def is_regrouped(graph: TrainingGraph) -> bool:
+    """Whether a tensor that changes is more, or less, than the file stores under its name."""
+    origins = (x.origin for x in graph.changing.values())
+    return any(origin and (origin.splits or origin.copies) for origin in origins)
 
 
 def _listed(verb: str, names: Collection[str]) -> str:

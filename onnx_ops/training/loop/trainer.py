@@ -26,7 +26,7 @@ from onnx_ops.training.loop import checkpoints
 from onnx_ops.training.loop.blocks import lay_out
 from onnx_ops.training.loop.device import Device
 from onnx_ops.training.loop.exclusive import ForkSafeLock, uninterrupted
-from onnx_ops.training.loop.resuming import Resumption
+from onnx_ops.training.loop.resuming import Resumption, is_regrouped
 from onnx_ops.training.loop.runner import Runner, step_outputs
 from onnx_ops.training.loop.state import State
 from onnx_ops.training.loop.updater import Updater
@@ -249,8 +249,7 @@ class Trainer:
                 notes=dict(notes or {}),
             )
             arrays = self._state.read(self._state.layout(self._pending > 0))
-            is_earlier = self._graph is not self._resumption.graph
-            checkpoints.write(path, header, arrays, is_first_selection=is_earlier)
+            checkpoints.write(path, header, arrays, regrouped=is_regrouped(self._graph))
 
     def load_checkpoint(self, path: FilePath) -> dict[str, Any]:
         """Go on from a checkpoint, and return its notes. If it is refused, nothing changes."""

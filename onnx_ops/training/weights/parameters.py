@@ -126,8 +126,8 @@ def _warn_of_doubts(tensors: Named, of: Sequence[Tensor]) -> None:
         cases.append(f"{', '.join(names[:_MOST_LISTED])}{rest}: {doubt}. ")
     warnings.warn(
         f"the file does not settle what trains. {''.join(cases)}`onnx-ops params` lists every "
-        "decision. To decide, name the weights in `wrt`, or export with `dynamo=True`, which "
-        "records PyTorch's parameters",
+        "decision. To decide, name the weights in `wrt`, or export from PyTorch with "
+        "`dynamo=True, optimize=False`, which keeps and records each parameter",
         stacklevel=4,
     )
 
