@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from onnx_ops.errors import ProviderError as ProviderError
     from onnx_ops.graph.files.models import save as save
     from onnx_ops.graph.files.precision import to_float32 as to_float32
+    from onnx_ops.native.location import native_library as native_library
     from onnx_ops.ops.framework.definition import operator as operator
     from onnx_ops.ops.framework.export import export_op as export_op
     from onnx_ops.runtime import session as session
@@ -46,6 +47,7 @@ _HOMES = {
     "append_decoder": "training.decoding",
     "export_op": "ops.framework.export",
     "gradient": "training.gradient",
+    "native_library": "native.location",
     "operator": "ops.framework.definition",
     "parameters": "training.weights.parameters",
     "save": "graph.files.models",

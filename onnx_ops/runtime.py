@@ -3,6 +3,7 @@
 import os
 import re
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 import onnx_ir as ir
@@ -20,6 +21,7 @@ from onnx_ops.graph.files.models import (
     weight_bytes,
 )
 from onnx_ops.graph.files.stored_data import spelt_location, stored_tensors
+from onnx_ops.native.loader import register_kernels
 from onnx_ops.ops.framework.python_session import PythonOpSession
 
 # Each key is also the provider's device name, as `OrtValue` and `IOBinding` take it.
@@ -33,10 +35,26 @@ _EXTENSIONS_DOMAIN = "ai.onnx.contrib"
 
 
 def session(
-    model: ModelLike, provider: str = "cpu", threads: int | None = None
+    model: ModelLike,
+    provider: str = "cpu",
+    threads: int | None = None,
+    *,
+    options: ort.SessionOptions | None = None,
+    native: bool = True,
 ) -> ort.InferenceSession:
-    """A session on `provider`, "cpu" or "cuda". It never falls back to another one in silence."""
-    return open_session(model, provider, session_options(threads))
+    """A session on `provider`, "cpu" or "cuda". It never falls back to another one in silence.
+
+    `threads` is the number for one operator. `options` are used in place of ours, and gain
+    `threads` and the native kernels. With `native=False`, or off the CPU, plain graphs run.
+    """
+    ours = session_options(threads)
+    if options is None:
+        options = ours
+    elif not isinstance(options, ort.SessionOptions):
+        raise InputError(f"`options` must be an onnxruntime.SessionOptions, not {options!r}")
+    elif threads is not None:
+        options.intra_op_num_threads = threads
+    return open_session(model, provider, options, native=native)
 
 
 def session_options(threads: int | None = None) -> ort.SessionOptions:
@@ -71,11 +89,17 @@ def device(provider: str) -> str:
 
 
 def open_session(
-    model: ModelLike, provider: str, options: ort.SessionOptions, *, checked: bool = False
+    model: ModelLike,
+    provider: str,
+    options: ort.SessionOptions,
+    *,
+    checked: bool = False,
+    native: bool = True,
 ) -> ort.InferenceSession:
     """As `session`, with the caller's options. A model that we built is `checked` already."""
-    device(provider)
+    on_cpu = device(provider) == "cpu"
     loaded, scratch = model if checked and isinstance(model, ir.Model) else load(model), None
+    replaced = register_kernels(loaded, options, native and on_cpu)
     source: str | bytes
     if isinstance(model, str | os.PathLike):
         source = _path_beside_data(model, loaded)
@@ -85,8 +109,8 @@ def open_session(
         scratch = tempfile.TemporaryDirectory(prefix="onnx_ops-", ignore_cleanup_errors=True)
         source = str(Path(scratch.name, "model.onnx"))
         save(loaded, source, external_data=True)
-    kind = PythonOpSession if has_python_ops(loaded) else ort.InferenceSession
-    del loaded
+    kind = PythonOpSession if has_python_ops(loaded, replaced) else ort.InferenceSession
+    del loaded, replaced
     try:
         return _start(kind, source, provider, options)
     except GraphError as error:
@@ -103,8 +127,11 @@ def _path_beside_data(path: FilePath, model: ir.Model) -> str:
     return os.fspath(path) if is_beside else os.path.realpath(path)
 
 
-def has_python_ops(model: ir.Model) -> bool:
-    return any(node.domain.startswith(_EXTENSIONS_DOMAIN) for node in every_node(model))
+def has_python_ops(model: ir.Model, replaced: Sequence[ir.Function] = ()) -> bool:
+    """Whether it has any outside the functions that native kernels have `replaced`."""
+    idle = {node for function in replaced for node in function.all_nodes()}
+    running = (node for node in every_node(model) if node not in idle)
+    return any(node.domain.startswith(_EXTENSIONS_DOMAIN) for node in running)
 
 
 def _start(
