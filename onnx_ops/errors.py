@@ -1,7 +1,8 @@
 """The errors that a user's mistake or an unusable input can cause."""
 
 import difflib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 
 class OnnxOpsError(Exception):
@@ -46,3 +47,13 @@ def suggest(name: str, choices: Iterable[str]) -> str | None:
     by_lower_case = {choice.lower(): choice for choice in choices}
     nearest = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
     return f"Did you mean {by_lower_case[nearest[0]]!r}?" if nearest else None
+
+
+@contextmanager
+def needing_extra(extra: str, task: str) -> Iterator[None]:
+    """Around the late import of what only `task` needs: its absence says how to install it."""
+    try:
+        yield
+    except ImportError as error:
+        remedy = f'In the clone of onnx_ops, run `pip install ".[{extra}]"`'
+        raise InputError(f"{task} needs {error.name or error}", remedy=remedy) from error
