@@ -17,6 +17,9 @@ if TYPE_CHECKING:
     from onnx_ops.ops.framework.definition import operator as operator
     from onnx_ops.ops.framework.export import export_op as export_op
     from onnx_ops.runtime import session as session
+    from onnx_ops.training.adapt.batch_size import free_batch as free_batch
+    from onnx_ops.training.adapt.characters import set_characters as set_characters
+    from onnx_ops.training.adapt.heads import replace_head as replace_head
     from onnx_ops.training.decoding import append_decoder as append_decoder
     from onnx_ops.training.gradient import gradient as gradient
     from onnx_ops.training.loop.trainer import Trainer as Trainer
@@ -46,12 +49,15 @@ _HOMES = {
     "Transform": "training.optim.transforms",
     "append_decoder": "training.decoding",
     "export_op": "ops.framework.export",
+    "free_batch": "training.adapt.batch_size",
     "gradient": "training.gradient",
     "native_library": "native.location",
     "operator": "ops.framework.definition",
     "parameters": "training.weights.parameters",
+    "replace_head": "training.adapt.heads",
     "save": "graph.files.models",
     "session": "runtime",
+    "set_characters": "training.adapt.characters",
     "to_float32": "graph.files.precision",
     "train_step": "training.step",
     "validate": "validation.validate",

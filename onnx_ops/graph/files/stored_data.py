@@ -80,6 +80,11 @@ def number_namesakes(model: ir.Model) -> None:
             seen[name] += 1
 
 
+def place_last(value: ir.Value) -> None:
+    """Give a place to a stored value that was added later, under a name of its own."""
+    value.meta[_PLACE] = Place(str(value.name))
+
+
 def place_of(value: ir.Value) -> Place:
     """Where the file holds an initializer, or the output of a Constant node."""
     place: Place = value.meta[_PLACE]

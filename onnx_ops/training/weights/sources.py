@@ -11,6 +11,7 @@ import onnx
 from onnx_ops.errors import InputError
 from onnx_ops.graph.files.atomic import atomic_write
 from onnx_ops.graph.files.models import FilePath, ModelLike
+from onnx_ops.graph.files.snapshot import Snapshot
 from onnx_ops.training.weights.write_back import NewValues, SourceModel
 
 Models = ModelLike | Mapping[str, ModelLike]
@@ -35,10 +36,17 @@ def read_each(models: Models, read: Callable[[ModelLike, str], Read]) -> dict[st
 
 
 class Sources:
-    """The files that a Trainer reads once, and writes again with new weights."""
+    """The files that a Trainer reads once, and writes again with new weights.
 
-    def __init__(self, models: Models) -> None:
-        self._models = read_each(models, SourceModel)
+    Of a `Snapshot`, the `model` trains with any edits, and the file is written without them.
+    """
+
+    def __init__(self, models: Models | Snapshot) -> None:
+        self._models = (
+            {"": SourceModel(models)}
+            if isinstance(models, Snapshot)
+            else read_each(models, SourceModel)
+        )
         self.imported = {key: model.imported for key, model in self._models.items()}
 
     @property

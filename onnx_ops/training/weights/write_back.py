@@ -24,8 +24,8 @@ NewValues = Mapping[Tensor, Callable[[], Array]]
 class SourceModel:
     """The user's model, read once. `imported` is its graph, with `prefix` before every name."""
 
-    def __init__(self, model: ModelLike, prefix: str = "") -> None:
-        self._snapshot = snapshot.Snapshot(model)
+    def __init__(self, model: ModelLike | snapshot.Snapshot, prefix: str = "") -> None:
+        self._snapshot = model if isinstance(model, snapshot.Snapshot) else snapshot.Snapshot(model)
         self.imported = import_loaded(self._snapshot.model, prefix)
 
     @cached_property
