@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from onnx_ops.runtime import session as session
     from onnx_ops.training.adapt.batch_size import free_batch as free_batch
     from onnx_ops.training.adapt.characters import set_characters as set_characters
+    from onnx_ops.training.adapt.dequantise import dequantize as dequantize
     from onnx_ops.training.adapt.heads import replace_head as replace_head
     from onnx_ops.training.decoding import append_decoder as append_decoder
     from onnx_ops.training.gradient import gradient as gradient
@@ -48,6 +49,7 @@ _HOMES = {
     "Trainer": "training.loop.trainer",
     "Transform": "training.optim.transforms",
     "append_decoder": "training.decoding",
+    "dequantize": "training.adapt.dequantise",
     "export_op": "ops.framework.export",
     "free_batch": "training.adapt.batch_size",
     "gradient": "training.gradient",

@@ -27,7 +27,10 @@ class ProviderError(OnnxOpsError):
 
 
 class GradientError(OnnxOpsError):
-    """A gradient cannot be built. `blockers` holds one error for each node in the way."""
+    """A gradient cannot be built. `blockers` holds one error for each node in the way.
+
+    The message lists them, or else the `lines` that sum them up.
+    """
 
     def __init__(
         self,
@@ -36,9 +39,10 @@ class GradientError(OnnxOpsError):
         node: str | None = None,
         remedy: str | None = None,
         blockers: Sequence[OnnxOpsError] = (),
+        lines: Sequence[str] = (),
     ) -> None:
         self.blockers = list(blockers)
-        listing = "".join(f"\n  {blocker}" for blocker in blockers)
+        listing = "".join(f"\n  {line}" for line in lines or map(str, blockers))
         super().__init__(cause + listing, node=node, remedy=remedy)
 
 

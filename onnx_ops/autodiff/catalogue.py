@@ -7,6 +7,7 @@ import onnx
 from onnx_ops.autodiff.registry import LOWERINGS, RULES
 from onnx_ops.graph.activity import QUANTISERS, ZERO_GRADIENT
 from onnx_ops.graph.reading import fused
+from onnx_ops.graph.reading.quantised import QUANTISED_OPERATORS
 from onnx_ops.graph.schemas import find_schema
 
 # The newest opset that onnxruntime loads. onnx itself is usually one ahead.
@@ -23,7 +24,7 @@ def differentiable_operators() -> dict[str, str]:
     """
     found = {("", name): "function body" for name in _with_function_body()}
     found |= {("", name): "lowering" for name in _SUPERSEDED}
-    found |= dict.fromkeys([*fused.FUSED_OPERATORS, *LOWERINGS], "lowering")
+    found |= dict.fromkeys([*fused.FUSED_OPERATORS, *QUANTISED_OPERATORS, *LOWERINGS], "lowering")
     found |= dict.fromkeys(RULES, "rule")
     found |= dict.fromkeys(ZERO_GRADIENT, "zero")
     return {

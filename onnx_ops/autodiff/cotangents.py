@@ -1,13 +1,23 @@
 """Zeros and sums of cotangents. The cotangent of a sequence is a sequence of the same shapes."""
 
-from onnx_ops.graph.helpers import zeros_like
+import numpy as np
+
+from onnx_ops.graph.activity import is_level
+from onnx_ops.graph.builder import op
+from onnx_ops.graph.helpers import full, zeros_like
 from onnx_ops.graph.nodes import Tensor
 from onnx_ops.graph.replay import control_flow
+from onnx_ops.graph.shapes.tensor_info import DType
+
+
+def cotangent_type(tensor: Tensor) -> DType | None:
+    """Quantised levels get a float32 gradient, as if they were continuous."""
+    return np.dtype(np.float32) if is_level(tensor) else tensor.facts.dtype
 
 
 def zeros(like: Tensor) -> Tensor:
     if like.facts.container is None:
-        return zeros_like(like)
+        return full(op.Shape(like), 0, np.float32) if is_level(like) else zeros_like(like)
     return control_flow("SequenceMap", [like], {"body": zeros_like})[0]
 
 

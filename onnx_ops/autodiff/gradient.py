@@ -9,12 +9,13 @@ import onnx_ir as ir
 
 from onnx_ops.autodiff.cotangents import add, or_zeros
 from onnx_ops.autodiff.manifest import Manifest
+from onnx_ops.autodiff.recomputation import computed_when_read, unpacked_weights
 from onnx_ops.autodiff.rewrite.apply import rewrite_for_gradient
 from onnx_ops.autodiff.walk import backward
 from onnx_ops.errors import GradientError
 from onnx_ops.graph.builder import op
 from onnx_ops.graph.helpers import assume_shape, input_like
-from onnx_ops.graph.nodes import Tensor, constant
+from onnx_ops.graph.nodes import Tensor, ancestors, constant, next_serial
 from onnx_ops.graph.schemas import BASE_OPSET, IR_VERSION
 from onnx_ops.graph.writing.serialize import build_ir
 
@@ -36,7 +37,11 @@ def _summed_gradients(
             cotangent = op.Expand(constant(1, of.dtype), op.Shape(of))
         cotangent = assume_shape(cotangent, of.facts.shape)
         seeds[of] = add(seeds[of], cotangent) if of in seeds else cotangent
-    return [or_zeros(g, tensor) for g, tensor in zip(backward(seeds, wrt), wrt, strict=True)]
+    since = next_serial()
+    found = [or_zeros(g, tensor) for g, tensor in zip(backward(seeds, wrt), wrt, strict=True)]
+    return computed_when_read(
+        found, unpacked_weights(ancestors(found)), seeds.values(), since=since
+    )
 
 
 def cotangent_input(name: str, of: Tensor) -> tuple[Tensor, Tensor]:

@@ -48,7 +48,7 @@ def delay_until_cotangent(
         if gated is not None or (copier.copies and node.scope is current_scope.get()):
             inputs = [None if x is None else copier(x) for x in node.inputs]
             if gated is not None:
-                inputs[gated] = _after(g, copier(early[0]))
+                inputs[gated] = after(g, copier(early[0]))
             copier.copy(node, inputs)
     return list(map(copier, results))
 
@@ -61,7 +61,7 @@ def weight_first(node: Node, gradients: list[Tensor]) -> list[Tensor]:
         and node.scope is MAIN
         and _is_large(gradients[0])
     ):
-        return [_after(gradients[1], gradients[0]), *gradients[1:]]
+        return [after(gradients[1], gradients[0]), *gradients[1:]]
     return gradients
 
 
@@ -72,10 +72,10 @@ def _is_large(x: Tensor) -> bool:
     return not isinstance(size, int) or size > _SMALL
 
 
-def _after(first: Tensor, x: Tensor) -> Tensor:
+def after(first: Tensor, x: Tensor) -> Tensor:
     """`x` without a copy, through a Reshape whose target of zeros is computed from `first`."""
     count = op.Size(first)
     count.facts = replace(count.facts, known=None)  # or the target would be written as a literal
-    gated = op.Reshape(x, count * ([0] * x.rank))
-    gated.facts = x.facts
+    gated = op.Reshape(x, count * ([0] * x.rank)) if x.rank else x + (count * 0).astype(x.dtype)
+    gated.facts = replace(x.facts, known=None)
     return gated

@@ -3,18 +3,23 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
+from functools import partial
 
 from onnx_ops.autodiff.broadcasting import unbroadcast
-from onnx_ops.autodiff.cotangents import add, zeros
+from onnx_ops.autodiff.cotangents import add, cotangent_type
 from onnx_ops.autodiff.expansion import expansion
+from onnx_ops.autodiff.quantised_path import as_floats, on_floats
+from onnx_ops.autodiff.refusals import refusal
 from onnx_ops.autodiff.registry import Cotangents, Gradients, find_rule
 from onnx_ops.autodiff.scheduling import delay_until_cotangent, input_dependent, weight_first
 from onnx_ops.errors import GradientError, OnnxOpsError
-from onnx_ops.graph.activity import QUANTISERS, active_tensors, is_integer
+from onnx_ops.graph.activity import active_tensors, is_level
 from onnx_ops.graph.builder import op
 from onnx_ops.graph.control import conflict
 from onnx_ops.graph.helpers import assume_shape
 from onnx_ops.graph.nodes import Node, Tensor, made_since, next_serial
+from onnx_ops.graph.overrides import is_overridden
+from onnx_ops.graph.reading.fused import is_quantised
 from onnx_ops.graph.scopes import name_prefix, setting
 
 _active: ContextVar[set[Tensor]] = ContextVar("active")
@@ -35,28 +40,26 @@ def backward(
     nodes = made_since(seeds, since)
     active, forward = active_tensors(nodes, wrt), input_dependent(nodes)
     totals = {tensor: g for tensor, g in seeds.items() if tensor in active}
-    reached = set(totals)
-    blockers: list[OnnxOpsError] = []
+    errors: dict[Node, OnnxOpsError] = {}
     for node in reversed(nodes):
-        if reached.isdisjoint(node.outputs) or active.isdisjoint(node.sources):
+        if totals.keys().isdisjoint(node.outputs) or active.isdisjoint(node.sources):
             continue
         try:
             _refuse_low_precision(node, active)
-            if any(x in reached and x not in totals for x in node.outputs):
-                # Behind a blocker the walk goes on, only to find the other ones.
-                totals |= {x: zeros(x) for x in node.outputs if x in reached and x.is_float}
             with setting(_active, active), setting(name_prefix, f"{node.label}/grad/"):
                 for source, g in _timely_gradients(node, totals, forward):
                     totals[source] = add(totals[source], g) if source in totals else g
-                    reached.add(source)
         except OnnxOpsError as error:
-            blockers += reversed(_attributed(error, node))
-            reached.update(active.intersection(node.sources))
-    if blockers:
-        unique = list({str(error): error for error in reversed(blockers)}.values())
-        count = "1 node blocks" if len(unique) == 1 else f"{len(unique)} nodes block"
-        raise GradientError(f"{count} the gradient:", blockers=unique)
+            errors[node] = error
+            # Behind a blocker the walk goes on, only to find the other ones.
+            totals |= {x: _stand_in(x) for x in active.intersection(node.sources)}
+    if errors:
+        raise refusal(nodes, errors)
     return [totals.get(tensor) for tensor in wrt]
+
+
+def _stand_in(tensor: Tensor) -> Tensor:
+    return Tensor(replace(tensor.facts, dtype=cotangent_type(tensor), known=None))
 
 
 def pullback(
@@ -95,14 +98,9 @@ def through_expansion(node: Node, cotangents: Cotangents) -> list[Tensor | None]
 
 
 def _refuse_low_precision(node: Node, active: set[Tensor]) -> None:
-    if node.op_type in QUANTISERS:
-        raise GradientError(
-            "quantised values have no gradient",
-            remedy="Use the float32 model that this one was made from",
-        )
     if node.op_type not in ("Cast", "CastLike", "Identity"):
         for tensor in active.intersection(node.outputs):
-            if tensor.is_float and tensor.dtype.itemsize < 4:
+            if tensor.is_float and tensor.dtype.itemsize == 2:
                 raise GradientError(
                     f"it computes in {tensor.dtype}, where gradients underflow",
                     remedy="Convert the model first, with `onnx-ops to-float32`",
@@ -123,14 +121,13 @@ def _timely_gradients(
 def _node_gradients(node: Node, cotangents: Cotangents) -> list[tuple[Tensor, Tensor]]:
     """Pairs of a wanted source of `node` and what the node adds to its gradient."""
     sources = [*node.inputs, *node.captures]
-    if all(g is None for g in cotangents) or any(
-        wanted(x) and is_integer(x) for x in node.operands
-    ):
-        return _behind_quantiser(node)
     result: Gradients
     rule = None
     if node.custom_vjp is not None and (result := node.custom_vjp[1](cotangents)) is not None:
         sources = list(node.custom_vjp[0])
+    elif _runs_on_levels(node):
+        picked = list(map(wanted, node.inputs))
+        result = pullback(partial(on_floats, node), as_floats(node, picked), cotangents, picked)
     elif (rule := find_rule(node)) is not None:
         if not rule.all_outputs and any(g is not None for g in cotangents[1:]):
             raise GradientError("only its first output has a gradient")
@@ -149,25 +146,19 @@ def _node_gradients(node: Node, cotangents: Cotangents) -> list[tuple[Tensor, Te
     return pairs
 
 
-def _behind_quantiser(node: Node) -> list[tuple[Tensor, Tensor]]:
-    """Stand-ins that carry the walk back to the quantiser, which is refused."""
-    return [(source, source) for source in node.sources if wanted(source)]
+def _runs_on_levels(node: Node) -> bool:
+    """Whether it is an operator that knows nothing of quantisation, yet passes levels on."""
+    knows = (
+        node.op_type in ("Cast", "DequantizeLinear") or is_quantised(node) or is_overridden(node)
+    )
+    return not knows and any(wanted(x) and is_level(x) for x in node.sources)
 
 
 def _shaped_like(g: Tensor, tensor: Tensor) -> Tensor:
     if not isinstance(g, Tensor):
         raise GradientError(f"its rule returned {g!r}, not a tensor")
-    types = (g.facts.dtype, tensor.facts.dtype)
+    types = (g.facts.dtype, cotangent_type(tensor))
     typed = all(dtype is not None for dtype in types)
     if (typed and types[0] != types[1]) or conflict(g.facts.shape, tensor.facts.shape):
         raise GradientError(f"its rule returned {g} as the gradient of {tensor}")
     return g if g.facts.shape == tensor.facts.shape else assume_shape(g, tensor.facts.shape)
-
-
-def _attributed(error: OnnxOpsError, node: Node) -> list[OnnxOpsError]:
-    """`error` as blockers that name `node`, and the node inside it where there is one."""
-    inner = error.blockers if isinstance(error, GradientError) and error.blockers else [error]
-    return [
-        GradientError(e.cause, node=f"{e.node} in {node}" if e.node else str(node), remedy=e.remedy)
-        for e in inner
-    ]

@@ -15,24 +15,32 @@ ZERO_GRADIENT = frozenset(
         "RandomUniformLike Round SequenceLength Shape Sign Size"
     ).split()
 )
-# Their integer outputs stand for real numbers, so a gradient must not stop at them in silence.
+# Their integer outputs are levels, which stand for real numbers.
 QUANTISERS = frozenset(["QuantizeLinear", "DynamicQuantizeLinear", "BitCast"])
+# Their outputs, or all but their first, are indices.
+_POSITIONS = ("ArgMax", "ArgMin", "NonZero")
+_WITH_POSITIONS = ("MaxPool", "TopK", "Unique")
 
 
-def is_integer(tensor: Tensor) -> bool:
-    return tensor.facts.dtype is not None and not tensor.is_float and tensor.dtype != np.bool_
+def is_level(tensor: Tensor) -> bool:
+    """Whether its type is one that a gradient passes only as quantised levels."""
+    dtype = tensor.facts.dtype
+    return dtype is not None and dtype != np.bool_ and (not tensor.is_float or dtype.itemsize < 2)
 
 
 def _smooth_outputs(
     nodes: Iterable[Node], quantised: set[Tensor]
 ) -> Iterator[tuple[Node, list[Tensor]]]:
-    """Each node with the outputs that a gradient enters it by, or would but for a quantiser."""
+    """Each node with the outputs that a gradient enters it by."""
     for node in nodes:
         outputs = [x for x in node.outputs if x.is_float or x.facts.dtype is None]
         if (node.domain, node.op_type) in ZERO_GRADIENT:
             outputs = outputs if is_overridden(node) else []
-        elif node.op_type in QUANTISERS or not quantised.isdisjoint(node.sources):
-            quantised.update(levels := list(filter(is_integer, node.outputs)))
+        elif node.op_type in QUANTISERS:
+            quantised.update(outputs := node.outputs[:1])  # the others are a scale and a zero point
+        elif not quantised.isdisjoint(node.sources) and node.op_type not in _POSITIONS:
+            values = node.outputs[:1] if node.op_type in _WITH_POSITIONS else node.outputs
+            quantised.update(levels := list(filter(is_level, values)))
             outputs += levels
         yield node, outputs
 
@@ -40,7 +48,7 @@ def _smooth_outputs(
 def active_tensors(nodes: Iterable[Node], wrt: Iterable[Tensor]) -> set[Tensor]:
     """`wrt`, and each output of `nodes` that varies smoothly with one of them."""
     active = set(wrt)
-    for node, outputs in _smooth_outputs(nodes, set(filter(is_integer, active))):
+    for node, outputs in _smooth_outputs(nodes, set(filter(is_level, active))):
         if not active.isdisjoint(node.sources):
             active.update(outputs)
     return active

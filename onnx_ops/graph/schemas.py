@@ -13,6 +13,7 @@ from onnx_ops.errors import GraphError, suggest
 
 BASE_OPSET = 18
 IR_VERSION = 10
+MICROSOFT = "com.microsoft"
 RANDOM_OPS = frozenset(
     (
         "Bernoulli Dropout Multinomial RandomNormal RandomNormalLike RandomUniform "

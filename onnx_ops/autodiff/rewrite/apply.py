@@ -49,7 +49,8 @@ def rewrite_for_gradient(
 def _lower_fused(outputs: Sequence[Tensor], of: Sequence[Tensor], wrt: Sequence[Tensor]) -> Copier:
     """Restate the fused nodes on the path, so that the backward pass reads their inner values."""
     nodes, copier = ancestors(outputs), Copier({}, stands_in=True)
-    if candidates := [node for node in nodes if fused.is_fused(node) and not is_overridden(node)]:
+    kept = (fused.is_quantised, is_overridden)
+    if candidates := [n for n in nodes if fused.is_fused(n) and not any(keep(n) for keep in kept)]:
         path = active_tensors(nodes, wrt) & useful_tensors(of)
         on_path = {
             node

@@ -6,6 +6,7 @@ from onnx_ops.autodiff.cotangents import or_zeros
 from onnx_ops.autodiff.registry import Gradients, vjp
 from onnx_ops.errors import GradientError
 from onnx_ops.graph import Node, Tensor, op, reshape_like, vector
+from onnx_ops.graph.activity import is_level
 from onnx_ops.graph.schemas import VIEWS
 
 
@@ -47,12 +48,12 @@ def split(node: Node, cotangents: list[Tensor | None]) -> Tensor:
 
 @vjp("Cast", "CastLike")
 def cast(node: Node, g: Tensor) -> Gradients:
-    if min(g.dtype.itemsize, node.input.dtype.itemsize) < 2:
+    if node.output.is_float and is_level(node.output):
         raise GradientError(
             "floats of 8 bits or fewer are too coarse to carry a gradient",
             remedy="Use the float32 model that this one was made from",
         )
-    return g.astype(node.input.dtype), None
+    return g.astype(np.float32 if is_level(node.input) else node.input.dtype), None
 
 
 @vjp("DepthToSpace")

@@ -1,12 +1,9 @@
-"""Dropout, dequantisation, and the normalisations that have no weights."""
+"""Dropout, and the normalisations that have no weights."""
 
-from onnx_ops.autodiff.broadcasting import unbroadcast
 from onnx_ops.autodiff.registry import Gradients, lowering, vjp
 from onnx_ops.autodiff.rules._pointwise import indicator, ratio_or_zero
-from onnx_ops.autodiff.rules._routing import add_along, flat, pad_axes, same_operator
-from onnx_ops.autodiff.walk import wanted
-from onnx_ops.errors import GradientError
-from onnx_ops.graph import Node, Tensor, arange, constant, full, op, reshape_like, zeros_like
+from onnx_ops.autodiff.rules._routing import pad_axes
+from onnx_ops.graph import Node, Tensor, constant, op, reshape_like
 
 
 @vjp("Dropout")
@@ -19,22 +16,6 @@ def dropout(node: Node, g: Tensor) -> Gradients:
     scale = 1 / (1 - ratio.astype(g.dtype) * active)
     ratio_grad = ((g * node.output).sum() * scale * active).astype(ratio.dtype)
     return g * (indicator(node.outputs[1], g) * scale), reshape_like(ratio_grad, ratio)
-
-
-@vjp("DequantizeLinear")
-def dequantize(node: Node, g: Tensor) -> Gradients:
-    levels, scale = node.operands[:2]
-    if wanted(levels):
-        raise GradientError("quantised values have no gradient", remedy="Only their scale has one")
-    ones = full(op.Shape(scale), 1, scale.dtype)
-    terms = g * same_operator(node, levels, ones, node.optional(2))
-    if scale.rank == 0 or scale.shape == (1,):
-        return None, reshape_like(terms.sum(), scale)
-    if block := node.attr("block_size"):
-        axis = node.attr("axis")
-        return None, add_along(zeros_like(scale), axis, arange(g.size(axis)) // block, terms)
-    totals = terms.sum([axis for axis in range(g.rank) if axis != node.attr("axis") % g.rank])
-    return None, unbroadcast(flat(totals), scale)
 
 
 @vjp("LpNormalization")

@@ -14,22 +14,30 @@ from onnx_ops.errors import GraphError
 from onnx_ops.graph.builder import StandardOperator, op
 from onnx_ops.graph.helpers import arange, full, zeros_like
 from onnx_ops.graph.nodes import Node, Tensor, all_outputs
-from onnx_ops.graph.reading import classical, fused_attention
+from onnx_ops.graph.reading import classical, fused_attention, grouped_attention
+from onnx_ops.graph.reading.quantised import QUANTISED_OPERATORS
+from onnx_ops.graph.schemas import MICROSOFT
 
-_MICROSOFT = "com.microsoft"
 _SKIP_EPSILON = 1e-12
 # The attributes that FusedConv's `activation_params` stand for.
 _ACTIVATION_PARAMETERS = {"LeakyRelu": ["alpha"], "HardSigmoid": ["alpha", "beta"]}
 
 
 def is_fused(node: Node) -> bool:
-    return node.function is None and (node.domain, node.op_type) in FUSED_OPERATORS
+    key = node.domain, node.op_type
+    return node.function is None and (key in FUSED_OPERATORS or key in QUANTISED_OPERATORS)
+
+
+def is_quantised(node: Node) -> bool:
+    """Whether its restatement rounds otherwise than it does, and so must not take its place."""
+    return node.function is None and (node.domain, node.op_type) in QUANTISED_OPERATORS
 
 
 def restate(node: Node, outputs: int) -> list[Tensor]:
     """At least `outputs` tensors that equal a fused node's. Refuses a form that we lack."""
     try:
-        results = FUSED_OPERATORS[node.domain, node.op_type](node)
+        table = QUANTISED_OPERATORS if is_quantised(node) else FUSED_OPERATORS
+        results = table[node.domain, node.op_type](node)
     except (KeyError, ValueError) as error:
         if isinstance(error, GraphError):
             raise
@@ -159,17 +167,19 @@ def _embed_layer_norm(node: Node) -> list[Tensor]:
 FUSED_OPERATORS: dict[tuple[str, str], Callable[[Node], list[Tensor]]] = {
     **classical.CLASSICAL_OPERATORS,
     ("", "SimplifiedLayerNormalization"): _simplified_layer_norm,
-    (_MICROSOFT, "Attention"): fused_attention.self_attention,
-    (_MICROSOFT, "BiasGelu"): _gelu,
-    (_MICROSOFT, "EmbedLayerNormalization"): _embed_layer_norm,
-    (_MICROSOFT, "FastGelu"): _fast_gelu,
-    (_MICROSOFT, "FusedConv"): _fused_conv,
-    (_MICROSOFT, "FusedGemm"): _fused_gemm,
-    (_MICROSOFT, "FusedMatMul"): _fused_matmul,
-    (_MICROSOFT, "Gelu"): _gelu,
-    (_MICROSOFT, "MultiHeadAttention"): fused_attention.multi_head_attention,
-    (_MICROSOFT, "QuickGelu"): _quick_gelu,
-    (_MICROSOFT, "SkipLayerNormalization"): _skip_layer_norm,
-    (_MICROSOFT, "SkipSimplifiedLayerNormalization"): _skip_simplified_layer_norm,
-    (_MICROSOFT, "TransposeMatMul"): _fused_matmul,
+    (MICROSOFT, "Attention"): fused_attention.self_attention,
+    (MICROSOFT, "BiasGelu"): _gelu,
+    (MICROSOFT, "EmbedLayerNormalization"): _embed_layer_norm,
+    (MICROSOFT, "FastGelu"): _fast_gelu,
+    (MICROSOFT, "FusedConv"): _fused_conv,
+    (MICROSOFT, "FusedGemm"): _fused_gemm,
+    (MICROSOFT, "FusedMatMul"): _fused_matmul,
+    (MICROSOFT, "Gelu"): _gelu,
+    (MICROSOFT, "GroupQueryAttention"): grouped_attention.group_query_attention,
+    (MICROSOFT, "MultiHeadAttention"): fused_attention.multi_head_attention,
+    (MICROSOFT, "QuickGelu"): _quick_gelu,
+    (MICROSOFT, "RotaryEmbedding"): grouped_attention.rotary_embedding,
+    (MICROSOFT, "SkipLayerNormalization"): _skip_layer_norm,
+    (MICROSOFT, "SkipSimplifiedLayerNormalization"): _skip_simplified_layer_norm,
+    (MICROSOFT, "TransposeMatMul"): _fused_matmul,
 }

@@ -1,0 +1,136 @@
+"""onnxruntime's GroupQueryAttention and RotaryEmbedding, in standard operators."""
+
+import numpy as np
+
+from onnx_ops.errors import GraphError
+from onnx_ops.graph.builder import op, vector
+from onnx_ops.graph.helpers import arange, full
+from onnx_ops.graph.nodes import Node, Size, Tensor, as_tensor
+from onnx_ops.graph.reading.quantised_weights import require_known
+
+_ATTRIBUTES = (
+    "num_heads kv_num_heads scale softcap local_window_size do_rotary rotary_interleaved causal "
+    "smooth_softmax qk_norm_epsilon q_norm_epsilon k_norm_epsilon"
+)
+
+
+def _rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    """`x` with pairs of its first features turned. The tables have one angle for each pair."""
+    pairs, width = cos.size(-1), x.size(-1)
+    if isinstance(pairs, int) and isinstance(width, int) and 2 * pairs == width:
+        turned, rest = x, []
+    else:
+        turned, *rest = op.Split.all(x, vector(2 * pairs, width - 2 * pairs), axis=-1)
+    if interleaved:
+        paired = turned.reshape(*turned.sizes()[:-1], pairs, 2)
+        first, second = op.Split.all(paired, axis=-1, num_outputs=2)
+        cos, sin = cos.unsqueeze(-1), sin.unsqueeze(-1)
+    else:
+        first, second = op.Split.all(turned, axis=-1, num_outputs=2)
+    parts = [first * cos - second * sin, second * cos + first * sin]
+    if interleaved:
+        parts = [op.Concat(*parts, axis=-1).reshape(*turned.sizes())]
+    return op.Concat(*parts, *rest, axis=-1) if len(parts + rest) > 1 else parts[0]
+
+
+def rotary_embedding(node: Node) -> list[Tensor]:
+    # The CPU kernel reads `scale`, and does not use it.
+    require_known(node, "interleaved num_heads rotary_embedding_dim scale", 4)
+    x, positions, cos, sin = node.operands
+    if positions.rank == 1:  # where every sequence starts
+        positions = (positions + arange(x.size(-2))).unsqueeze(0)
+    if rotated := node.attr("rotary_embedding_dim"):
+        cos, sin = cos[:, : rotated // 2], sin[:, : rotated // 2]
+    cos, sin = (table[positions].unsqueeze(1 if x.rank == 4 else 2) for table in (cos, sin))
+    if x.rank == 4:
+        return [_rotated(x, cos, sin, node.attr("interleaved"))]
+    heads = node.attr("num_heads") if rotated else x.size(2) // (2 * cos.size(-1))
+    split = x.reshape(x.size(0), x.size(1), heads, x.size(2) // heads)
+    return [_rotated(split, cos, sin, node.attr("interleaved")).reshape(*x.sizes())]
+
+
+def group_query_attention(node: Node) -> list[Tensor]:
+    """The output and the two caches. What the kernel leaves open at padding is finite here."""
+    require_known(node, _ATTRIBUTES, 12)
+    past_key, past_value, last, total, cos, sin, given, bias, sinks = map(
+        node.optional, range(3, 12)
+    )
+    if last is None or total is None:
+        raise GraphError("an input is missing")
+    query, key, value = _heads(node)
+    batch, heads, length, width = query.sizes()
+    lengths, total = last.reshape(-1, 1).astype(np.int64) + 1, total.reshape().astype(np.int64)
+    is_cached = past_key is not None and past_key.shape[2] != 0
+    # A first prompt is padded on the right. Later, the new tokens are the last that count.
+    before = (
+        op.Where(op.Equal(total, length), 0, lengths - length) if is_cached else as_tensor([[0]])
+    )
+    positions = before + arange(length)
+    if node.attr("do_rotary") and cos is not None and sin is not None:
+        turns = positions
+        if given is not None:  # of a first prompt's positions, the kernel reads only the first
+            turns = op.Where(op.Equal(total, length), given[:1, :1] + arange(length), given)
+        tables = [table[turns].unsqueeze(1) for table in (cos, sin)]
+        query, key = (
+            _rotated(x, tables[0], tables[1], node.attr("rotary_interleaved")) for x in (query, key)
+        )
+    if is_cached and past_key is not None and past_value is not None:
+        key, value = (
+            _appended(*pair, before, total) for pair in [(past_key, key), (past_value, value)]
+        )
+
+    # The heads that share a key are stacked along the queries, so that keys are never repeated.
+    groups, keys = node.attrs["kv_num_heads"], key.size(2)
+    share = node.attrs["num_heads"] // groups
+    scale = node.attr("scale") or 1 / op.Sqrt(as_tensor(width).astype(query.dtype))
+    scores = (query.reshape(batch, groups, share * length, width) @ key.swapaxes(2, 3)) * scale
+    if cap := node.attr("softcap"):
+        scores = op.Tanh(scores / cap) * cap
+    scores = scores.reshape(batch, heads, length, keys)
+    if bias is not None:
+        scores = scores + op.Pad(bias, vector(0, 0, 0, 0, 0, 0, 0, keys - bias.size(3)))
+    hidden = _hidden_keys(node, positions, lengths, keys)
+    scores = scores + op.Where(hidden, np.array(-np.inf, scores.dtype), 0.0)
+    if sinks is not None or node.attr("smooth_softmax") == 1:
+        sinks = full([heads], 0, scores.dtype) if sinks is None else sinks
+        extra = op.Expand(sinks.unsqueeze(1, 2), vector(batch, heads, length, 1))
+        weights = op.Softmax(op.Concat(scores, extra, axis=3))[..., :-1]
+        weights = weights.reshape(batch, groups, share * length, keys)
+    else:
+        weights = op.Softmax(scores.reshape(batch, groups, share * length, keys))
+    mixed = (weights @ value).reshape(batch, heads, length, width).transpose(0, 2, 1, 3)
+    return [mixed.reshape(batch, length, heads * width), key, value]
+
+
+def _heads(node: Node) -> list[Tensor]:
+    """The queries, keys and values, each as [batch, heads, length, width]."""
+    x, key, value = node.input, node.optional(1), node.optional(2)
+    counts = [node.attrs[name] for name in ("num_heads", "kv_num_heads", "kv_num_heads")]
+
+    def split(y: Tensor, count: int) -> Tensor:
+        return y.reshape(x.size(0), y.size(1), count, y.size(2) // count).transpose(0, 2, 1, 3)
+
+    if key is None or value is None:
+        return op.Split.all(split(x, sum(counts)), counts, axis=1)
+    return list(map(split, (x, key, value), counts))
+
+
+def _appended(past: Tensor, new: Tensor, before: Tensor, total: Tensor) -> Tensor:
+    """A cache with each sequence's `before` old rows, then its new ones, and then zeros."""
+    old, added = past.size(2), new.size(2)
+    slots = arange(op.Max(total, old))
+    rows = op.Where(slots < before, slots, old + op.Min(slots - before, added))
+    joined = op.Pad(
+        op.Concat(past.reshape(*new.sizes()[:2], old, new.size(3)), new, axis=2), [0] * 6 + [1, 0]
+    )
+    picks = op.Expand(rows.unsqueeze(1, 3), vector(*new.sizes()[:2], 1, new.size(3)))
+    return op.GatherElements(joined, picks, axis=2)
+
+
+def _hidden_keys(node: Node, positions: Tensor, lengths: Tensor, count: Size) -> Tensor:
+    """For each query, the keys that it must not see, as [batch, 1, queries, keys]."""
+    keys, places = arange(count), positions.unsqueeze(1, 3)
+    if not node.attr("causal", 1):
+        return keys >= lengths.unsqueeze(1, 3)
+    window = node.attr("local_window_size", -1)
+    return keys > places if window < 0 else (keys > places) | (keys <= places - window)

@@ -1,0 +1,101 @@
+"""The real values of the packed weights that onnxruntime's own operators hold, as graph nodes."""
+
+import numpy as np
+
+from onnx_ops.errors import GraphError
+from onnx_ops.graph.builder import op
+from onnx_ops.graph.helpers import arange, full
+from onnx_ops.graph.nodes import Node, Tensor, attach, constant
+from onnx_ops.graph.schemas import MICROSOFT
+from onnx_ops.graph.shapes.tensor_info import TensorInfo
+
+# bitsandbytes' sixteen values, by `quant_type`: FP4, and NF4 from the QLoRA paper.
+_FP4 = np.array([0, 0.0625, 8, 12, 4, 6, 2, 3]) / 12
+_BNB4_VALUES = {
+    0: [*_FP4, *-_FP4],
+    1: [
+        *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453),
+        *(-0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0),
+        *(0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224),
+        *(0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
+    ],
+}
+
+
+def require_known(node: Node, attributes: str, inputs: int) -> None:
+    """Refuse, by name, an attribute that is set but not among those, or a further input."""
+    for name, value in node.attrs.items():
+        if name not in attributes.split() and value not in (0, "NONE"):
+            raise GraphError(f"its attribute {name!r} is not supported")
+    if extra := [index for index, x in enumerate(node.inputs) if index >= inputs and x is not None]:
+        raise GraphError(f"its input {extra[0]} is not supported")
+
+
+def _all_blocks(data: Tensor, scales: Tensor, zeros: Tensor | None, **attrs: int) -> Tensor:
+    """A GatherBlockQuantized of all that `data` holds. It is the fastest kernel that unpacks."""
+    sizes = list(data.shape)
+    if data.dtype == np.uint8 and isinstance(sizes[-1], int):
+        sizes[-1] *= 8 // attrs.get("bits", 4)
+    inputs: list[Tensor | None] = [data, arange(data.size(attrs.get("gather_axis", 0))), scales]
+    node = Node(
+        "GatherBlockQuantized", inputs if zeros is None else [*inputs, zeros], attrs, MICROSOFT, 1
+    )
+    return attach(node, [TensorInfo(scales.dtype, tuple(sizes))])[0]
+
+
+def _ones_like(x: Tensor) -> Tensor:
+    return full(op.Shape(x), 1, x.dtype)
+
+
+def gathered_table(node: Node) -> Tensor:
+    """The table that a GatherBlockQuantized picks from."""
+    require_known(node, "bits block_size gather_axis quantize_axis", 4)
+    data, _, scales = node.operands[:3]
+    levels = _all_blocks(data, _ones_like(scales), node.optional(3), **node.attrs)
+    axis = node.attr("quantize_axis", 1)
+    block = node.attr("block_size", 128) or levels.size(axis)
+    return levels * op.Gather(scales, arange(levels.size(axis)) // block, axis=axis)
+
+
+def n_bits_matrix(node: Node) -> Tensor:
+    """The [N, K] weight of a MatMulNBits."""
+    require_known(node, "K N bits block_size accuracy_level", 6)
+    rows, columns, block = (node.attrs[name] for name in ("N", "K", "block_size"))
+    packed, scales = node.operands[1:3]
+    bits, zeros, groups = node.attr("bits", 4), node.optional(3), node.optional(4)
+    if bits not in (2, 4, 8) or 0 in (packed.facts.shape or ()):
+        raise GraphError("only a weight that is there, and has 2, 4 or 8 `bits`, is supported")
+    blocks = -(-columns // block)
+    attrs = {"bits": bits, "block_size": block, "gather_axis": 0, "quantize_axis": 1}
+    packed, scales = packed.reshape(rows, blocks * block * bits // 8), scales.reshape(rows, blocks)
+    if zeros is not None:
+        zeros = zeros.reshape(rows, blocks if zeros.is_float else -(-blocks * bits // 8))
+    if groups is None and (zeros is None or not zeros.is_float):
+        return _all_blocks(packed, scales, zeros, **attrs)[
+            :, : columns if columns % block else None
+        ]
+    # These rare forms are unpacked around the default zero point, and then shifted and scaled.
+    levels = _all_blocks(packed, _ones_like(scales), None, **attrs)[:, :columns]
+    groups = arange(columns) // block if groups is None else groups[:columns]
+    if zeros is not None:
+        if not zeros.is_float:
+            raise GraphError("with `g_idx`, onnxruntime's kernel ignores packed zero points")
+        levels = levels - op.Gather(zeros - 2 ** (bits - 1), groups, axis=1)
+    return levels * op.Gather(scales, groups, axis=1)
+
+
+def bnb4_matrix(node: Node) -> Tensor:
+    """The [N, K] weight of a MatMulBnb4."""
+    require_known(node, "K N block_size quant_type transB training_mode", 3)
+    if not node.attr("transB", 1):
+        raise GraphError("with `transB` off, onnxruntime's kernel and its specification differ")
+    rows, columns, block = (node.attrs[name] for name in ("N", "K", "block_size"))
+    _, packed, scales = node.operands
+    values = np.array(_BNB4_VALUES[node.attrs["quant_type"]])
+    pairs = constant([[high, low] for high in values for low in values], scales.dtype)
+    flat = pairs[packed.astype(np.int32)].reshape(-1)[: rows * columns]
+    spread = op.Expand(scales.reshape(-1, 1), [1, block]).reshape(-1)[: rows * columns]
+    return (flat * spread).reshape(rows, columns)
+
+
+PACKED_MATRICES = {"MatMulNBits": n_bits_matrix, "MatMulBnb4": bnb4_matrix}

@@ -1,0 +1,39 @@
+"""Tensors that depend only on stored ones, and their values."""
+
+from collections.abc import Iterable
+
+import onnxruntime as ort
+
+from onnx_ops import runtime
+from onnx_ops.graph.nodes import Node, Tensor, leaves
+from onnx_ops.graph.shapes.tensor_info import Array
+from onnx_ops.graph.writing.serialize import build_ir
+
+
+def constant_tensors(nodes: Iterable[Node]) -> set[Tensor]:
+    """The stored tensors that `nodes` read, and the outputs that they compute from those alone."""
+    found: set[Tensor] = set()
+    for node in nodes:
+        found.update(x for x in node.sources if x.data is not None)
+        if found.issuperset(node.sources) and not node.is_random:
+            found.update(node.outputs)
+    return found
+
+
+def largest_source(tensor: Tensor) -> Tensor:
+    """The stored tensor that a constant one is mostly made of."""
+    return max(
+        leaves([tensor]), key=lambda x: (bool(x.name), x.data.size if x.data is not None else 0)
+    )
+
+
+def value_of(tensor: Tensor) -> Array:
+    """A constant tensor's value, as onnxruntime computes it."""
+    if tensor.data is not None:
+        return tensor.data.numpy()
+    options = runtime.session_options(1)
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.enable_cpu_mem_arena = False
+    session = runtime.open_session(build_ir([], {"value": tensor}), "cpu", options, checked=True)
+    value: Array = session.run(None, {})[0]
+    return value
