@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from onnx_ops.training.adapt.characters import set_characters as set_characters
     from onnx_ops.training.adapt.dequantise import dequantize as dequantize
     from onnx_ops.training.adapt.heads import replace_head as replace_head
+    from onnx_ops.training.adapt.lora import LoRA as LoRA
     from onnx_ops.training.decoding import append_decoder as append_decoder
     from onnx_ops.training.gradient import gradient as gradient
     from onnx_ops.training.loop.trainer import Trainer as Trainer
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
     from onnx_ops.training.optim.schedules import Schedule as Schedule
     from onnx_ops.training.optim.transforms import Transform as Transform
     from onnx_ops.training.step import train_step as train_step
-    from onnx_ops.training.weights.parameters import parameters as parameters
+    from onnx_ops.training.weights.listing import parameters as parameters
     from onnx_ops.validation.validate import validate as validate
 
 # Importing onnxruntime otherwise starts a telemetry thread, which it joins at exit. A forked child
@@ -41,6 +42,7 @@ _HOMES = {
     "GradientError": "errors",
     "GraphError": "errors",
     "InputError": "errors",
+    "LoRA": "training.adapt.lora",
     "Loss": "training.losses.loss",
     "Optimizer": "training.optim.optimizers",
     "Schedule": "training.optim.schedules",
@@ -55,7 +57,7 @@ _HOMES = {
     "gradient": "training.gradient",
     "native_library": "native.location",
     "operator": "ops.framework.definition",
-    "parameters": "training.weights.parameters",
+    "parameters": "training.weights.listing",
     "replace_head": "training.adapt.heads",
     "save": "graph.files.models",
     "session": "runtime",

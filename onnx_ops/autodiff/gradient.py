@@ -2,7 +2,7 @@
 
 import gc
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import onnx_ir as ir
@@ -25,8 +25,17 @@ def gradients(of: Tensor, wrt: Sequence[Tensor], cotangent: Tensor | None = None
     return _summed_gradients([(of, cotangent)], wrt)
 
 
+def gradients_recomputing(
+    loss: Tensor, wrt: Sequence[Tensor], dropped: Collection[Tensor]
+) -> list[Tensor]:
+    """As `gradients`, but the backward pass computes the `dropped` forward values again."""
+    return _summed_gradients([(loss, None)], wrt, dropped)
+
+
 def _summed_gradients(
-    terms: Sequence[tuple[Tensor, Tensor | None]], wrt: Sequence[Tensor]
+    terms: Sequence[tuple[Tensor, Tensor | None]],
+    wrt: Sequence[Tensor],
+    dropped: Collection[Tensor] = (),
 ) -> list[Tensor]:
     for tensor in (*(of for of, _ in terms), *wrt):
         if tensor.facts.dtype is not None and not tensor.is_float:
@@ -39,6 +48,7 @@ def _summed_gradients(
         seeds[of] = add(seeds[of], cotangent) if of in seeds else cotangent
     since = next_serial()
     found = [or_zeros(g, tensor) for g, tensor in zip(backward(seeds, wrt), wrt, strict=True)]
+    found = computed_when_read(found, dropped, seeds.values(), since=since, once=True)
     return computed_when_read(
         found, unpacked_weights(ancestors(found)), seeds.values(), since=since
     )

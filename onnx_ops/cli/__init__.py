@@ -25,6 +25,7 @@ app.command("validate")(validation.validate)
 app.command("train-step")(training.train_step)
 app.command("train")(training.train)
 app.command("to-float32")(precision.to_float32)
+app.command("dequantize")(precision.dequantize)
 
 
 def _print_version(asked: bool) -> None:

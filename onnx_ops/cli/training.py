@@ -22,9 +22,12 @@ from onnx_ops.cli.common import (
     write_model,
 )
 from onnx_ops.cli.training_options import (
+    LoRAOptions,
     LossName,
     LossOptions,
     Of,
+    Precision,
+    Recompute,
     UpdateOptions,
     file_option,
     with_option_groups,
@@ -46,6 +49,8 @@ def train_step(
     wrt: Wrt = None,
     loss_options: LossOptions,
     update: UpdateOptions,
+    adapters: LoRAOptions,
+    recompute: Recompute = False,
     total_steps: Annotated[
         int | None, typer.Option(help="Lower the learning rate along a cosine, to 0 at this step.")
     ] = None,
@@ -63,12 +68,11 @@ def train_step(
 ) -> None:
     """Write a training step as an ONNX file: loss, gradients and the optimiser's update."""
     from onnx_ops import Schedule
-    from onnx_ops.graph.reading.importer import import_model
-    from onnx_ops.training.forward_graph import ForwardGraph
+    from onnx_ops.graph.reading.half import read_widened
     from onnx_ops.training.loop.checkpoints import write_arrays
     from onnx_ops.training.optim.update import UpdateConfig
+    from onnx_ops.training.preparation import Preparation
     from onnx_ops.training.step import detach_defaults, step_model
-    from onnx_ops.training.training_graph import build_training_graph
 
     load_plugins(plugins)
     _claim_outputs(context, [output, update_output, initial_state], model)
@@ -79,17 +83,18 @@ def train_step(
         {output: None} if update_output is None else {output: "gradients", update_output: "update"}
     )
     with about(model):
-        forward = ForwardGraph({"": import_model(model)}, chosen, of)
-        graph = build_training_graph(forward, wrt or None, update.update_batch_norm)
+        graph, _ = Preparation(
+            chosen, of, wrt or None, update.update_batch_norm, adapters.chosen(), recompute
+        ).apply({"": read_widened(model)})
         files = {path: step_model(graph, config, update.lr, part) for path, part in parts.items()}
     if initial_state is not None:
         defaults = {k: v for file in files.values() for k, v in detach_defaults(file).items()}
         write_arrays(initial_state, defaults)
     for path, file in files.items():
         write_model(file, path, provider)
-    needed = ", ".join(str(x.name) for x in forward.inputs() if x.data is None)
+    needed = ", ".join(str(x.name) for x in graph.forward.inputs() if x.data is None)
     say(f"Wrote {' and '.join(map(str, files))}: {len(graph.changing)} tensors change.")
-    _say_what_is_read(forward.objective.reading)
+    _say_what_is_read(graph.forward.objective.reading)
     say(f"A batch has the inputs {needed}.")
 
 
@@ -120,6 +125,9 @@ def train(
     wrt: Wrt = None,
     loss_options: LossOptions,
     update: UpdateOptions,
+    adapters: LoRAOptions,
+    recompute: Recompute = False,
+    precision: Precision = "float32",
     cosine: Annotated[
         bool, typer.Option("--cosine", help="Lower the learning rate to 0 by the last step.")
     ] = False,
@@ -188,6 +196,9 @@ def train(
             accumulate=accumulate,
             provider=provider,
             threads=threads,
+            lora=adapters.chosen(seed),
+            recompute=recompute,
+            precision=precision,
         )
     order["number of training samples"] = len(samples.rows)
     run = Run(trainer, samples, seed, steps * accumulate, checkpoint, order)

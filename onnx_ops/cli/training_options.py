@@ -12,14 +12,24 @@ from onnx_ops.cli.common import plugin_attribute
 from onnx_ops.errors import InputError
 
 if TYPE_CHECKING:
+    from onnx_ops.training.adapt.lora import LoRA
     from onnx_ops.training.forward_graph import LossLike
     from onnx_ops.training.optim.optimizers import Optimizer
 
-_LOSSES = "ctc, cross-entropy, bce, dice, mse, l1, huber, a scalar output, or a --plugin's function"
+_LOSSES = (
+    "ctc, cross-entropy, causal-lm, bce, dice, mse, l1, huber, a scalar output, "
+    "or a --plugin's function"
+)
 
 LossName = Annotated[str, typer.Option(metavar="NAME", help=f"{_LOSSES}.")]
 OptionalLossName = Annotated[
     str | None, typer.Option(metavar="NAME", help=f"{_LOSSES}. Default: take a cotangent.")
+]
+Recompute = Annotated[
+    bool, typer.Option("--recompute", help="Compute activations again, to save memory.")
+]
+Precision = Annotated[
+    str, typer.Option(metavar="float32|int8", help="int8: faster, approximate frozen products.")
 ]
 Of = Annotated[
     str | None,
@@ -56,7 +66,7 @@ class LossOptions:
         typer.Option(help="The output's axis of classes, if the graph does not show it."),
     ] = None
     ignore_index: Annotated[
-        int, typer.Option(help="cross-entropy: the label that counts for nothing.")
+        int, typer.Option(help="cross-entropy, causal-lm: the label that counts for nothing.")
     ] = -100
     label_smoothing: Annotated[
         float, typer.Option(help="cross-entropy: the share of the target spread over all classes.")
@@ -138,6 +148,43 @@ class UpdateOptions:
             momentum=self.momentum,
             groups=groups or None,
         )
+
+
+@dataclass(frozen=True)
+class LoRAOptions:
+    """The flags that become a `LoRA`."""
+
+    lora: Annotated[
+        int | None,
+        typer.Option(
+            metavar="RANK", min=1, help="Train adapters of this rank, and only --wrt beside them."
+        ),
+    ] = None
+    lora_alpha: Annotated[
+        float | None,
+        typer.Option(help="Over the rank, the factor on each adapter. Default: twice the rank."),
+    ] = None
+    lora_on: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="PATTERN",
+            help="Layers to adapt, by weight or node. May be repeated. "
+            "Default: all but a language model's head.",
+        ),
+    ] = None
+    lora_dropout: Annotated[
+        float, typer.Option(help="The share of an adapter's inputs to drop.")
+    ] = 0.0
+
+    def chosen(self, seed: int = 0) -> "LoRA | None":
+        from onnx_ops.training.adapt.lora import LoRA
+
+        if self.lora is None:
+            if self.lora_alpha is not None or self.lora_on or self.lora_dropout:
+                raise InputError("the --lora-... options have no use without --lora")
+            return None
+        alpha = 2 * self.lora if self.lora_alpha is None else self.lora_alpha
+        return LoRA(self.lora, alpha, self.lora_on or None, self.lora_dropout, seed=seed)
 
 
 def _number(text: str, flag: str) -> float:

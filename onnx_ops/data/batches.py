@@ -25,12 +25,14 @@ class BatchFormat:
     """The arrays that a graph takes, and the names of `spare` ones that it accepts and ignores.
 
     Where several files train together, their inputs' names start with `prefixes`. An array whose
-    name has no prefix goes to each file that has such an input and no array of its own.
+    name has no prefix goes to each file that has such an input and no array of its own. Spare
+    arrays named in `empty` are ignored only if they hold nothing.
     """
 
     inputs: list[ir.Value]
     spare: frozenset[str]
     prefixes: Sequence[str]
+    empty: Sequence[str] = ()
 
     @staticmethod
     def of(
@@ -59,6 +61,10 @@ class BatchFormat:
     def conformed(self, batch: Batch, source: str) -> dict[str, Any]:
         """`batch` in the inputs' types. Targets of 0 and 1 may be integers or booleans."""
         arrays = self.by_input(batch)
+        if filled := [name for name in self.empty if np.size(batch.get(name, ()))]:
+            raise InputError(
+                f"the loss starts from an empty {filled[0]!r}", node=source, remedy="Leave it out"
+            )
         floats = [x.name for x in self.inputs if x.dtype and x.dtype.is_floating_point()]
         targets = arrays.get("targets")
         if "targets" in floats and isinstance(targets, np.ndarray) and targets.dtype.kind in "iub":

@@ -66,9 +66,9 @@ def existing_node_facts(node: Node, declared: Sequence[TensorInfo]) -> list[Tens
         ]
         return [replace(facts, shape=shape) for facts, shape in zip(ranks, static, strict=True)]
     if (restated := fused.lower(node, len(declared))) is not None:
-        found = [x.facts for x in restated[: len(declared)]]
+        facts = [x.facts for x in restated[: len(declared)]]
         is_integer = node.op_type in ("MatMulInteger", "ConvInteger")  # restated in floats
-        return [replace(found[0], dtype=np.dtype(np.int32))] if is_integer else found
+        return [replace(facts[0], dtype=np.dtype(np.int32))] if is_integer else facts
     if (foreign := FOREIGN_OUTPUTS.get((node.domain, node.op_type))) is not None:
         return list(foreign(node, declared))
     if node.schema is None and (node.domain or fused.is_fused(node)):

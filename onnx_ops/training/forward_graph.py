@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import onnx_ir as ir
 
@@ -86,8 +86,8 @@ class ForwardGraph:
 
     def inputs(self, *, all_of_the_models: bool = False) -> list[Tensor]:
         """What a batch provides. A loss function may leave some of the models' inputs unread."""
-        needed = self._model_inputs
-        if not all_of_the_models and not isinstance(self.loss, Loss):
+        needed, supplies_inputs = self._model_inputs, self.objective.predictions is not None
+        if supplies_inputs or not (all_of_the_models or isinstance(self.loss, Loss)):
             read = {*leaves([self.objective.value])}
             needed = [x for x in needed if x in read]
         taken = {x.name for x in needed}
@@ -105,7 +105,8 @@ class ForwardGraph:
     def batch_format(self, inputs: Sequence[Tensor]) -> BatchFormat:
         """The arrays for `inputs`. Those for the graph's other inputs are accepted and ignored."""
         prefixes = [model.prefix for model in self.models.values() if model.prefix]
-        return BatchFormat.of(inputs, [*self._model_inputs, *self._own_inputs], prefixes)
+        wanted = BatchFormat.of(inputs, [*self._model_inputs, *self._own_inputs], prefixes)
+        return replace(wanted, empty=[x for x in self.objective.empty_inputs if x in wanted.spare])
 
     @property
     def reports(self) -> dict[str, Tensor]:
@@ -143,6 +144,11 @@ class ForwardGraph:
         opset = max(model.opset for model in self.models.values())
         version = max(model.source.ir_version for model in self.models.values())
         return build_ir(inputs, outputs, opset=opset, ir_version=version, metadata=metadata)
+
+    @property
+    def half_types(self) -> dict[str, ir.DataType]:
+        """The files' own type for each input and output that was widened."""
+        return {name: x for model in self.models.values() for name, x in model.half_types.items()}
 
 
 def _one_for_each_name(inputs: Iterable[Tensor]) -> tuple[list[Tensor], dict[Tensor, Tensor]]:

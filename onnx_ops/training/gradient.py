@@ -9,16 +9,23 @@ from onnx_ops.autodiff.gradient import collector_paused, gradient_model
 from onnx_ops.errors import InputError
 from onnx_ops.graph.files.models import ModelLike, to_proto
 from onnx_ops.graph.nodes import Tensor
-from onnx_ops.graph.reading.importer import import_model
+from onnx_ops.graph.reading.half import read_widened, with_interface
 from onnx_ops.graph.reading.inclusion import ModelTensors
 from onnx_ops.graph.substitute import transform
+from onnx_ops.training.adapt.masters import with_masters
 from onnx_ops.training.forward_graph import ForwardGraph, LossLike
 from onnx_ops.training.losses.outputs import find_output
 from onnx_ops.training.losses.reading.evidence import Survey
 from onnx_ops.training.losses.reading.probes import probe_of, with_probes
 from onnx_ops.training.losses.reading.scores import may_be_bypassed
 from onnx_ops.training.modes import in_training
-from onnx_ops.training.weights.parameters import Patterns, float_results, select, weights_behind
+from onnx_ops.training.weights.parameters import (
+    Patterns,
+    as_patterns,
+    float_results,
+    select,
+    weights_behind,
+)
 
 Names = str | Sequence[str] | None
 
@@ -44,7 +51,7 @@ def gradient_ir(
     model: ModelLike, of: Names = None, wrt: Patterns = None, *, loss: LossLike | None = None
 ) -> ir.Model:
     """As `gradient`, but weights are read only when the result is saved, so any size works."""
-    names, imported = _listed(of), import_model(model)
+    names, (imported, _) = _listed(of), with_masters(read_widened(model), as_patterns(wrt))
     if loss is None:
         targets = dict(find_output(ModelTensors(imported), name) for name in names)
         inputs, outputs, tensors = imported.inputs, imported.outputs | targets, imported.tensors
@@ -60,12 +67,14 @@ def gradient_ir(
             imported = with_probes(imported, probed)
             forward = ForwardGraph({"": imported}, loss, names[0])
         targets, metadata = {"loss": forward.objective.value}, forward.metadata
-        inputs, outputs = forward.inputs(all_of_the_models=True), imported.outputs | forward.reports
+        # A loss that supplies some inputs itself leaves the model's outputs without theirs.
+        own = imported.outputs if forward.objective.predictions is None else {}
+        inputs, outputs = forward.inputs(all_of_the_models=True), own | forward.reports
         probes = {name: _probe(imported.tensors[name]) for name in probed}
         chosen = select(forward.tensors | probes, forward.weights, wrt, [*targets.values()])
         outputs |= {name: imported.tensors[name] for name in probed}
         copy = forward.transform([*outputs.values(), *chosen.values()], {}, in_training)
-    return gradient_model(
+    result = gradient_model(
         inputs,
         {name: copy(tensor) for name, tensor in outputs.items()},
         list(targets),
@@ -75,6 +84,7 @@ def gradient_ir(
         ir_version=imported.source.ir_version,
         metadata=metadata,
     )
+    return with_interface(result, imported.half_types)
 
 
 def _bypassed(forward: ForwardGraph, wrt: Patterns) -> list[str]:

@@ -1,10 +1,12 @@
-"""What Dropout and BatchNormalization do in a training step, and in evaluation."""
+"""The nodes that act differently in a training step and in evaluation."""
+
+from dataclasses import replace
 
 import numpy as np
 
 from onnx_ops.graph.builder import op
-from onnx_ops.graph.helpers import full
-from onnx_ops.graph.nodes import Node, Tensor
+from onnx_ops.graph.helpers import assume_shape, full
+from onnx_ops.graph.nodes import Node, Tensor, attach
 
 
 def is_batch_norm(node: Node) -> bool:
@@ -15,11 +17,35 @@ def _drops_out(node: Node) -> bool:
     return (node.domain, node.op_type) == ("", "Dropout") and node.is_random
 
 
+def _may_be_fused_into_rounding(node: Node) -> bool:
+    """onnxruntime makes a float input times stored levels a MatMulNBits that rounds the input."""
+    if node.domain or node.op_type not in ("MatMul", "Gemm"):
+        return False
+    x, weight = (
+        x.node if x.node and x.node.op_type == "DequantizeLinear" else None
+        for x in node.operands[:2]
+    )
+    return (
+        x is None
+        and weight is not None
+        and weight.input.data is not None
+        and weight.input.rank == 2
+    )
+
+
 def in_training(node: Node) -> list[Tensor] | None:
     """The node's outputs as the file asks for them."""
     if _drops_out(node):
         # onnxruntime removes a Dropout whose mask nothing reads, also in training mode.
         return [op.Where(node.outputs[1], node.output, 0.0)]
+    if node.op_type == "MatMulNBits" and node.attr("accuracy_level", 0) > 1:
+        # That level lets a kernel round its input, and the gradient is that of the exact product.
+        exact = replace(node, attrs={**node.attrs, "accuracy_level": 0})
+        return attach(exact, [node.output.facts])
+    if _may_be_fused_into_rounding(node):
+        x, weight, *bias = node.operands
+        apart = assume_shape(op.Reshape(weight, [0, 0]), weight.shape)
+        return attach(replace(node, inputs=[x, apart, *bias]), [node.output.facts])
     return None
 
 

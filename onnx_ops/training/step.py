@@ -11,15 +11,17 @@ from onnx_ops.autodiff.gradient import collector_paused
 from onnx_ops.errors import InputError
 from onnx_ops.graph.files.models import to_proto
 from onnx_ops.graph.nodes import Tensor, stored_shape
-from onnx_ops.graph.reading.importer import import_model
+from onnx_ops.graph.reading.half import read_widened, with_interface
 from onnx_ops.graph.shapes.symbols import Shape, Symbol
 from onnx_ops.graph.shapes.tensor_info import Array, TensorInfo
+from onnx_ops.training.adapt.lora import LoRA
 from onnx_ops.training.arguments import require_number
-from onnx_ops.training.forward_graph import ForwardGraph, LossLike
+from onnx_ops.training.forward_graph import LossLike
 from onnx_ops.training.optim.optimizers import as_record, update_rules
 from onnx_ops.training.optim.schedules import Schedule
 from onnx_ops.training.optim.update import OptimizerLike, UpdateConfig, update
-from onnx_ops.training.training_graph import TrainingGraph, build_training_graph
+from onnx_ops.training.preparation import Preparation
+from onnx_ops.training.training_graph import TrainingGraph
 from onnx_ops.training.weights.parameters import Patterns
 from onnx_ops.training.weights.sources import Models, read_each
 
@@ -40,6 +42,8 @@ def train_step(
     schedule: Schedule | None = None,
     update_batch_norm: bool = False,
     part: str | None = None,
+    lora: LoRA | None = None,
+    recompute: bool = False,
 ) -> onnx.ModelProto:
     """A model that takes a batch and `state/<key>`, and returns `loss` and `next/<key>`.
 
@@ -47,8 +51,8 @@ def train_step(
     `part` picks one half of the step: "gradients" or "update". The other arguments are `Trainer`'s.
     """
     config = UpdateConfig.of(optimizer, clip_norm, schedule)
-    forward = ForwardGraph(read_each(model, import_model), loss, of)
-    graph = build_training_graph(forward, wrt, update_batch_norm)
+    arguments = Preparation(loss, of, wrt, update_batch_norm, lora, recompute)
+    graph, _ = arguments.apply(read_each(model, read_widened))
     return to_proto(step_model(graph, config, lr, part))
 
 
@@ -91,7 +95,10 @@ def step_model(
     else:
         inputs += [rate, *state.values()]
         outputs = update(config, rules, graph.momenta, state, measured, rate)
-    return graph.forward.build(inputs, {**reports, **outputs}, graph.forward.metadata | metadata)
+    step = graph.forward.build(inputs, {**reports, **outputs}, graph.forward.metadata | metadata)
+    return with_interface(
+        step, {x: kind for x, kind in graph.forward.half_types.items() if x not in reports}
+    )
 
 
 def _like(name: str, stored: Tensor) -> Tensor:

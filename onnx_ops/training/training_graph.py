@@ -3,19 +3,21 @@
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from operator import add
 
-from onnx_ops.autodiff.gradient import gradients
+from onnx_ops.autodiff.gradient import gradients_recomputing
 from onnx_ops.autodiff.rewrite.apply import rewrite_for_gradient
+from onnx_ops.autodiff.scheduling import input_dependent
 from onnx_ops.errors import InputError
 from onnx_ops.graph.activity import useful_tensors
-from onnx_ops.graph.nodes import Node, Tensor, ancestors, as_tensor
+from onnx_ops.graph.nodes import Node, Tensor, ancestors, as_tensor, leaves
 from onnx_ops.graph.scopes import MAIN
 from onnx_ops.training import modes
 from onnx_ops.training.forward_graph import ForwardGraph
+from onnx_ops.training.int8_products import in_int8
 from onnx_ops.training.weights.parameters import Patterns, select
 
 Named = Mapping[str, Tensor]
@@ -27,13 +29,16 @@ class TrainingGraph:
 
     `momenta` has the share of each statistic that a step keeps. Other stored tensors stay
     constants, which run faster. Each method takes `weights`, the tensors that stand in for those
-    that change.
+    that change. A step computes again what `dropped` picks of the forward pass's nodes and their
+    activations, and with `int8` it multiplies by frozen matrices in that type.
     """
 
     forward: ForwardGraph
     trained: dict[str, Tensor]
     statistics: dict[str, Tensor]
     momenta: dict[str, float]
+    dropped: Callable[[Sequence[Node], set[Tensor]], set[Tensor]] | None = None
+    int8: bool = False
 
     @property
     def changing(self) -> dict[str, Tensor]:
@@ -48,10 +53,14 @@ class TrainingGraph:
         """What a step reports, and by each weight's name its gradient or the batch's statistic."""
         observed: dict[Tensor, list[tuple[Tensor, float]]] = defaultdict(list)
         updated = {weights[name] for name in self.statistics}
+        changing = set(weights.values())
+
+        def is_frozen(x: Tensor) -> bool:
+            return all(leaf.data is not None and leaf not in changing for leaf in leaves([x]))
 
         def in_a_step(node: Node) -> list[Tensor] | None:
             if not modes.is_batch_norm(node):
-                return modes.in_training(node)
+                return (self.int8 and in_int8(node, is_frozen)) or modes.in_training(node)
             is_updated = node.scope is MAIN and node.operands[3] in updated
             if not is_updated and not node.attr("training_mode"):
                 return None
@@ -66,10 +75,19 @@ class TrainingGraph:
         statistics = {name: _blend(observed[weights[name]]) for name in self.statistics}
         loss, wrt = reports["loss"], [weights[name] for name in self.trained]
         new = rewrite_for_gradient([loss], wrt, [*reports.values(), *statistics.values()])
-        found = gradients(new[loss], [new[weight] for weight in wrt])
+        found = gradients_recomputing(new[loss], [new[x] for x in wrt], self._dropped(new[loss]))
         measured = dict(zip(self.trained, found, strict=True))
         measured |= {name: new[statistic] for name, statistic in statistics.items()}
         return {name: new[report] for name, report in reports.items()}, measured
+
+    def _dropped(self, loss: Tensor) -> set[Tensor]:
+        if self.dropped is None:
+            return set()
+        varying = input_dependent(nodes := ancestors([loss]))
+        return self.dropped(
+            nodes,
+            {x for x in varying if x.node is not None and x.is_float and x.facts.known is None},
+        )
 
     def scores(self, weights: Named) -> Named:
         """Sums over a batch: of the loss, its terms and its metrics, each with a `<name>/count`."""
@@ -92,11 +110,15 @@ class TrainingGraph:
 
 
 def build_training_graph(
-    forward: ForwardGraph, wrt: Patterns, update_batch_norm: bool
+    forward: ForwardGraph, wrt: Patterns, update_batch_norm: bool, adapters: Named | None = None
 ) -> TrainingGraph:
-    """The graph that trains `wrt` and the loss's own weights."""
-    loss = forward.objective.value
-    chosen = select(forward.tensors, forward.weights, wrt, [loss], stored_only=True)
+    """The graph that trains `adapters`, `wrt` and the loss's own weights.
+
+    Without the first two, it trains all weights.
+    """
+    loss, chosen = forward.objective.value, dict(adapters or {})
+    if wrt is not None or not adapters:
+        chosen |= select(forward.tensors, forward.weights, wrt, [loss], stored_only=True)
     useful = useful_tensors([loss])
     trained = {name: x for name, x in (chosen | forward.own_weights).items() if x in useful}
     if not trained:

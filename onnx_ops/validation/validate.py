@@ -12,7 +12,7 @@ from onnx_ops import runtime
 from onnx_ops.errors import InputError, OnnxOpsError, ProviderError
 from onnx_ops.graph.files.models import ModelLike, describe, load
 from onnx_ops.training.gradient import gradient_ir
-from onnx_ops.training.weights.parameters import parameters
+from onnx_ops.training.weights.listing import parameters
 from onnx_ops.validation import cuda
 from onnx_ops.validation.checks import hazards, parity
 from onnx_ops.validation.checks.differentiated import DifferentiatedFunction

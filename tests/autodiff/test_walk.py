@@ -70,15 +70,16 @@ def test_a_foreign_node_off_the_path_blocks_nothing(declared):
     assert "Mystery" in [node.op_type for node in result.graph.node]
 
 
-def test_the_path_through_a_quantiser_is_refused_and_not_cut():
+def test_the_path_through_a_quantiser_is_not_cut():
     body = """h = Mul(x, w)
         [squeeze] q, scale, zero = DynamicQuantizeLinear(h)
         product = MatMulInteger(q, table, zero)
         real = Cast<to = 1>(product)
         y = Add(real, h)"""
     model = parse(body, weights=", uint8[2,2] table = {1, 2, 3, 4}")
-    with pytest.raises(GradientError, match=r"'squeeze': quantised.*float32 model"):
-        onnx_ops.gradient(model, wrt=["w"])
+    results = run(onnx_ops.gradient(model, wrt=["h"]), x=X, y_grad=X)
+    step = (max(results["h"].max(), 0) - min(results["h"].min(), 0)) / 255
+    np.testing.assert_allclose(results["h_grad"], X + X @ [[1, 3], [2, 4]] / step, rtol=1e-5)
 
 
 def test_quantised_weights_still_give_the_inputs_gradient():
@@ -88,13 +89,14 @@ def test_quantised_weights_still_give_the_inputs_gradient():
     np.testing.assert_allclose(results["x_grad"], X @ np.array([[1, 3], [2, 4]]) / 2)
 
 
-def test_float16_is_refused_and_the_remedy_works():
+def test_a_float16_file_is_differentiated_in_float32():
     x = graph.input("x", np.float16, ["n", 2])
     half = op.Tanh(x * graph.weight("w", np.array([2, 3], np.float16)))
     model = graph.build([x], {"y": half.astype(np.float32).astype(np.float16)})
-    with pytest.raises(GradientError, match="to-float32"):
-        onnx_ops.gradient(model, wrt=["w"])
-    results = run(onnx_ops.gradient(onnx_ops.to_float32(model)), x=X, y_grad=np.ones_like(X))
+    with pytest.raises(GradientError, match="gradients underflow"):
+        onnx_ops.autodiff.gradients(half, [x])
+    results = run(onnx_ops.gradient(model), x=X.astype(np.float16), y_grad=np.ones_like(X))
+    assert (results["y"].dtype, results["w_grad"].dtype) == (np.float16, np.float32)
     expected = (X / np.cosh(X * [2, 3]) ** 2).sum(0)
     np.testing.assert_allclose(results["w_grad"], expected, rtol=1e-4)
 

@@ -76,7 +76,6 @@ def test_external_data_is_read_and_written(cli, monkeypatch):
 def test_to_float32(cli):
     text = "g (float16[n, 2] x) => (float16[n, 2] y) { y = MatMul(x, w) }"
     onnx.save(parse(text, w=np.float16([[1, 2], [3, 4]])), "half.onnx")
-    assert "to-float32" in cli("grad", "half.onnx", "-o", "grad.onnx").err
     assert cli("to-float32", "half.onnx", "-o", "single.onnx").status == 0
     assert cli("validate", "single.onnx", "--gradients", "--strict").status == 0
 

@@ -52,6 +52,27 @@ STATIC = {
         CONV | {"bias": BIAS[:4]},
         lambda x: F.conv2d(x, CONV_REAL, torch.tensor(BIAS[:4] * CONV["ws"] * IN[0]).float(), 1, 1),
     ),
+    "QLinearConv with channels last": (
+        [
+            node("Transpose", "a", "t", perm=[0, 2, 3, 1]),
+            node("ms.QLinearConv", "t s z w ws wz os oz", "b", channels_last=1),
+        ],
+        CONV,
+        lambda x: F.conv2d(x, CONV_REAL).permute(0, 2, 3, 1),
+    ),
+    "QLinearWhere": (
+        [
+            node("Transpose", "a", "t", perm=[0, 1, 3, 2]),
+            node("ms.QLinearWhere", "keep a s z t s z os oz", "b"),
+        ],
+        {"keep": np.arange(6) < 2},
+        lambda x: torch.where(torch.arange(6) < 2, x, x.mT),
+    ),
+    "onnxruntime's own QDQ": (
+        [node("ms.DequantizeLinear", "a s z", "r"), node("ms.QuantizeLinear", "r os oz", "b")],
+        {},
+        lambda x: x,
+    ),
     "QLinearMatMul": (
         [node("QLinearMatMul", "a s z w ws wz os oz", "b")],
         MATRIX,
@@ -142,6 +163,35 @@ def test_dynamic_forms(name):
         return dynamically(x) @ MATRIX_REAL
 
     assert_follows(peer, *DYNAMIC[name], noise(3, 3, 2, 6, 6))
+
+
+def test_quantised_attention():
+    stored, real = weight(8, 24, axis=1)
+    stored["bias"] = noise(2, 24)
+
+    def peer(x):
+        parts = (dynamically(x) @ real + torch.tensor(stored["bias"])).reshape(3, 5, 3, 2, 4)
+        return F.scaled_dot_product_attention(*parts.permute(2, 0, 3, 1, 4)).transpose(1, 2).flatten(2)
+
+    nodes = [QUANTISE, node("ms.QAttention", "a w bias s ws - z wz", num_heads=2)]
+    assert_follows(peer, nodes, stored, noise(3, 3, 5, 8))
+
+
+def test_a_quantised_lstm():
+    (w, w_real), (r, r_real) = weight(6, 16, axis=1), weight(4, 16, axis=1)
+    stored = {name: x[None] for name, x in w.items()}
+    stored |= {f"r{name}": x[None] for name, x in r.items()}
+
+    def peer(x):
+        h, c, outputs = torch.zeros(3, 4), torch.zeros(3, 4), []
+        for frame in x:
+            i, o, f, g = (frame @ w_real + h @ r_real).chunk(4, 1)
+            c = f.sigmoid() * c + i.sigmoid() * g.tanh()
+            outputs.append(h := o.sigmoid() * c.tanh())
+        return torch.stack(outputs)[:, None]
+
+    nodes = [node("ms.DynamicQuantizeLSTM", "x w rw - - - - - ws wz rws rwz", hidden_size=4)]
+    assert_follows(peer, nodes, stored, noise(3, 5, 3, 6))
 
 
 def test_a_scale_has_the_gradient_of_a_learnt_step_size():

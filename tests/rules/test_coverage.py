@@ -1,5 +1,8 @@
 """The registry, the test rows, the docs and ONNX's list of operators agree."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import onnx
 import pytest
@@ -7,6 +10,7 @@ import pytest
 from onnx_ops import autodiff
 from onnx_ops.autodiff.catalogue import NEWEST_OPSET, differentiable_operators
 from onnx_ops.graph.schemas import find_schema
+from tests import quantised
 from tests.rules import checks, operator_table
 from tests.rules.differences import runner
 from tests.rules.rows import all_rows, row, values
@@ -22,7 +26,14 @@ def operators_in(body):
 def test_every_rule_has_a_row():
     tested = {name for entry in all_rows() for name in operators_in(entry.model().graph)}
     ours = {n for n, source in differentiable_operators().items() if source in ("rule", "lowering")}
-    assert not ours - tested
+    # Finite differences cannot check a quantiser's rule, so those have tests of their own.
+    texts = [file.read_text() for file in Path(quantised.__file__).parent.glob("test_*.py")]
+    tested |= set(
+        re.findall(
+            r'"((?:com\.microsoft\.)?[A-Z]\w+)"', "".join(texts).replace("ms.", "com.microsoft.")
+        )
+    )
+    assert not sorted(ours - tested)
 
 
 def test_the_table_in_the_docs_is_current():
@@ -35,7 +46,7 @@ def test_every_standard_operator_from_floats_to_floats_is_covered():
 
     schemas = (find_schema(s.name, NEWEST_OPSET) for s in onnx.defs.get_all_schemas())
     real = {s.name for s in schemas if s and has_floats(s.inputs) and has_floats(s.outputs)}
-    assert real - set(differentiable_operators()) == {"BitCast", "DynamicQuantizeLinear"}
+    assert real - set(differentiable_operators()) == {"BitCast"}
 
 
 @pytest.mark.parametrize(

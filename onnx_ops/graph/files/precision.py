@@ -10,8 +10,26 @@ import onnx_ir as ir
 from onnx_ops.graph.files.models import ModelLike, describe, load, to_proto
 from onnx_ops.graph.files.stored_data import replace_tensors, stored_tensors
 
-_HALF = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+HALF = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "softmax_precision")
+
+
+class WidenedTensor(ir.LazyTensor):
+    """The values of the half-precision tensor `narrow` in float32, converted when they are read."""
+
+    def __init__(self, narrow: ir.TensorProtocol) -> None:
+        super().__init__(
+            lambda: ir.Tensor(narrow.numpy().astype(np.float32)),
+            ir.DataType.FLOAT,
+            ir.Shape(narrow.shape.numpy()),
+            name=narrow.name,
+        )
+        self.narrow = narrow
+
+
+def as_in_file(data: ir.TensorProtocol) -> ir.TensorProtocol:
+    """`data` in the type that its file has."""
+    return data.narrow if isinstance(data, WidenedTensor) else data
 
 
 def to_float32(model: ModelLike) -> onnx.ModelProto:
@@ -24,18 +42,23 @@ def to_float32(model: ModelLike) -> onnx.ModelProto:
 
 def to_float32_ir(model: ModelLike) -> ir.Model:
     """As `to_float32`, but each weight is converted only when the result is saved."""
-    if not has_type(widened := load(model), _HALF):
+    if not has_type(loaded := load(model), HALF):
         cause = f"{describe(model)} has no float16 or bfloat16, so there is nothing to convert"
         warnings.warn(cause, stacklevel=3)
-    replace_tensors(widened, _widened)
-    for graph in _graphs(widened):
+    return widen(loaded)
+
+
+def widen(model: ir.Model) -> ir.Model:
+    """`model` itself, changed to float32."""
+    replace_tensors(model, lambda data: WidenedTensor(data) if data.dtype in HALF else data)
+    for graph in _graphs(model):
         for value in _values(graph):
-            if value.dtype in _HALF:
+            if value.dtype in HALF:
                 value.type = _widened_type(value.type)
         for node in graph:
-            for name in _attributes_naming(node, _HALF):
+            for name in _attributes_naming(node, HALF):
                 node.attributes[name] = ir.AttrInt64(name, ir.DataType.FLOAT)
-    return widened
+    return model
 
 
 def has_type(model: ir.Model, types: Collection[ir.DataType]) -> bool:
@@ -68,14 +91,3 @@ def _widened_type(half: ir.TypeProtocol | None) -> ir.TypeProtocol:
     if isinstance(half, ir.SequenceType | ir.OptionalType):
         return type(half)(_widened_type(half.elem_type))
     return ir.TensorType(ir.DataType.FLOAT)
-
-
-def _widened(data: ir.TensorProtocol) -> ir.TensorProtocol:
-    if data.dtype not in _HALF:
-        return data
-    return ir.LazyTensor(
-        lambda: ir.Tensor(data.numpy().astype(np.float32)),
-        ir.DataType.FLOAT,
-        ir.Shape(data.shape.numpy()),
-        name=data.name,
-    )

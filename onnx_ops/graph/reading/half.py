@@ -1,16 +1,16 @@
 """Read a float16 or bfloat16 model as float32, and give derived files its own interface back."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import onnx_ir as ir
 
 from onnx_ops.graph.files.checks import every_node
-from onnx_ops.graph.files.precision import to_float32_ir
+from onnx_ops.graph.files.models import ModelLike, load
+from onnx_ops.graph.files.precision import HALF, widen
 from onnx_ops.graph.files.stored_data import stored_tensors
 from onnx_ops.graph.reading.imported import Imported
 from onnx_ops.graph.reading.importer import import_loaded
-
-HALF = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 
 def is_half(model: ir.Model) -> bool:
@@ -23,10 +23,18 @@ def is_half(model: ir.Model) -> bool:
 
 def import_widened(source: ir.Model, prefix: str = "") -> Imported:
     """As `import_loaded`, but with float32 for half precision, in which gradients underflow."""
-    return import_loaded(to_float32_ir(source) if is_half(source) else source, prefix)
+    if not is_half(source):
+        return import_loaded(source, prefix)
+    imported = import_loaded(widen(source.clone()), prefix)
+    return replace(imported, half_types=_interface_types(source, prefix))
 
 
-def interface_types(source: ir.Model, prefix: str = "") -> dict[str, ir.DataType]:
+def read_widened(model: ModelLike, prefix: str = "") -> Imported:
+    """As `import_widened`, for a model that is not loaded yet."""
+    return import_widened(load(model), prefix)
+
+
+def _interface_types(source: ir.Model, prefix: str) -> dict[str, ir.DataType]:
     """The type of each input and output of `source` that has half precision."""
     values = (*source.graph.inputs, *source.graph.outputs)
     return {

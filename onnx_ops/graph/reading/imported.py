@@ -20,7 +20,8 @@ class Imported:
     the file's names, and the tensors' own names have `prefix` in front.
 
     Where tensors were split or tied to undo what the exporter did, `as_stored` is the model with
-    just the file's own.
+    just the file's own. `half_types` has the file's type for each input and output that was read
+    as float32 instead.
     """
 
     source: ir.Model
@@ -30,6 +31,7 @@ class Imported:
     tensors: dict[str, Tensor] = field(default_factory=dict)
     stored: dict[str, ir.Value] = field(default_factory=dict)
     as_stored: Imported | None = None
+    half_types: dict[str, ir.DataType] = field(default_factory=dict)
 
     @property
     def everything(self) -> list[Tensor]:

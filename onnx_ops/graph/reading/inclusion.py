@@ -47,6 +47,11 @@ class ModelTensors(dict[str, Tensor]):
         """The model as its file has it."""
         return self._model.source
 
+    @property
+    def inputs(self) -> dict[str, Tensor]:
+        """The model's own inputs, by name."""
+        return _formals(self._model)
+
     def __missing__(self, name: str) -> Tensor:
         if (tensor := self._model.find(name)) is None:
             remedy = suggest(str(name), self._model.tensors)

@@ -311,8 +311,10 @@ class _Graph:
             for key, value in node.attrs.items()
             if key != SIGNATURE
         ]
+        required = outputs[: 0 if node.schema is None else node.schema.min_output]
         for tensor in outputs:
             omitted = tensor.name == "" and tensor not in used and node.function is None
+            omitted = omitted and tensor not in required
             wish = tensor.name or node.prefix + node.op_type
             value = ir.Value(
                 name="" if omitted else self.wishes.get(tensor) or self.names.claim(wish)

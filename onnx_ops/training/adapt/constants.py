@@ -1,7 +1,8 @@
 """Tensors that depend only on stored ones, and their values."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
+import onnx_ir as ir
 import onnxruntime as ort
 
 from onnx_ops import runtime
@@ -18,6 +19,10 @@ def constant_tensors(nodes: Iterable[Node]) -> set[Tensor]:
         if found.issuperset(node.sources) and not node.is_random:
             found.update(node.outputs)
     return found
+
+
+def is_constant(tensor: Tensor) -> bool:
+    return all(leaf.data is not None for leaf in leaves([tensor]))
 
 
 def largest_source(tensor: Tensor) -> Tensor:
@@ -37,3 +42,9 @@ def value_of(tensor: Tensor) -> Array:
     session = runtime.open_session(build_ir([], {"value": tensor}), "cpu", options, checked=True)
     value: Array = session.run(None, {})[0]
     return value
+
+
+def lazy_data(tensor: Tensor, shape: Sequence[int]) -> ir.TensorProtocol:
+    """A constant tensor's data, computed each time that it is read."""
+    dtype = ir.DataType.from_numpy(tensor.dtype)
+    return ir.LazyTensor(lambda: ir.Tensor(value_of(tensor)), dtype, ir.Shape(shape))

@@ -3,7 +3,6 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from functools import partial
 from itertools import permutations
 
 import numpy as np
@@ -12,16 +11,22 @@ import onnx_ir as ir
 
 from onnx_ops.errors import GraphError, InputError
 from onnx_ops.graph.builder import StandardOperator, op
-from onnx_ops.graph.files.models import ModelLike, load, to_proto
+from onnx_ops.graph.files.models import ModelLike, to_proto
 from onnx_ops.graph.levels import level_range, spread
 from onnx_ops.graph.nodes import Node, Tensor, ancestors, constant, leaves, with_nested
 from onnx_ops.graph.reading import fused
-from onnx_ops.graph.reading.half import import_widened
+from onnx_ops.graph.reading.half import read_widened
 from onnx_ops.graph.schemas import REARRANGING
 from onnx_ops.graph.shapes.tensor_info import TensorInfo
 from onnx_ops.graph.substitute import transform
 from onnx_ops.graph.writing.serialize import build_ir
-from onnx_ops.training.adapt.constants import constant_tensors, largest_source, value_of
+from onnx_ops.training.adapt.constants import (
+    constant_tensors,
+    is_constant,
+    largest_source,
+    lazy_data,
+    value_of,
+)
 
 _QUANTISED_SUFFIX = re.compile(r"_(quantized|Q\d+(G\d+)?|Bnb4)$")
 # These give the same result before and after the levels of one scale are dequantised.
@@ -42,7 +47,7 @@ def dequantize(model: ModelLike) -> onnx.ModelProto:
 
 def dequantize_ir(model: ModelLike) -> ir.Model:
     """As `dequantize`, but each weight is computed only when the result is saved."""
-    imported = import_widened(load(model))
+    imported = read_widened(model)
     outputs = list(imported.outputs.values())
     outputs = list(map(transform(outputs, rewrite=_restated), outputs))
     outputs = list(map(transform(outputs, rewrite=_Unquantiser()), outputs))
@@ -131,7 +136,7 @@ def _same_values(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
 
     if list(first) == list(second):
         return True
-    stored = all(x.data is not None for x in leaves([*first, *second]))
+    stored = all(map(is_constant, [*first, *second]))
     return stored and numbers(first) == numbers(second)
 
 
@@ -146,7 +151,7 @@ def _scaled_layer(node: Node) -> list[Tensor] | None:
         fits = scale.facts.shape in ((), (1,)) or (
             layer.op_type == "MatMul" and len(scale.facts.shape or ()) == 1
         )
-        if fits and all(leaf.data is not None for leaf in leaves([weight, scale])):
+        if fits and is_constant(weight) and is_constant(scale):
             return [StandardOperator(layer.op_type)(x, weight * scale, **layer.attrs)]
     return None
 
@@ -172,14 +177,8 @@ def _folded_weights(outputs: Sequence[Tensor]) -> dict[Tensor, Tensor]:
                 name = _QUANTISED_SUFFIX.sub("", largest_source(tensor).name or "") if dims else ""
                 names[name] += 1
                 name += f"_{names[name]}" if name and names[name] > 1 else ""
-                data = ir.LazyTensor(
-                    partial(_computed, tensor), ir.DataType.from_numpy(tensor.dtype), ir.Shape(dims)
-                )
+                data = lazy_data(tensor, dims)
                 folded[tensor] = Tensor(
                     TensorInfo(tensor.dtype, tensor.shape), name=name or None, data=data
                 )
     return folded
-
-
-def _computed(tensor: Tensor) -> ir.TensorProtocol:
-    return ir.Tensor(value_of(tensor))

@@ -48,15 +48,24 @@ def write_arrays(
 
 
 def write(
-    path: FilePath, header: Header, arrays: Mapping[str, Array], *, regrouped: bool = False
+    path: FilePath,
+    header: Header,
+    arrays: Mapping[str, Array],
+    *,
+    regrouped: bool = False,
+    lora: str | None = None,
 ) -> None:
-    """`regrouped` says that a weight is not simply the tensor that the file stores by its name."""
+    """`regrouped` says that a weight is not simply the tensor that the file stores by its name.
+
+    `lora` describes the adapters, if there are any.
+    """
     try:
         described = json.dumps(asdict(header))
     except TypeError as error:
         raise InputError(f"`notes` must fit JSON: {error}") from error
     metadata = {"format": FORMAT, "version": VERSION, "trainer": described}
-    write_arrays(path, arrays, metadata | ({_REGROUPED: "true"} if regrouped else {}))
+    metadata |= {_REGROUPED: "true"} if regrouped else {}
+    write_arrays(path, arrays, metadata | ({} if lora is None else {"lora": lora}))
 
 
 class Reader:
@@ -70,7 +79,7 @@ class Reader:
                 f"its format version is {version!r}, and this onnx_ops reads {VERSION}",
                 remedy="Upgrade onnx_ops",
             )
-        self.regrouped = _REGROUPED in metadata
+        self.regrouped, self.lora = _REGROUPED in metadata, metadata.get("lora")
         try:
             self.header = Header(**json.loads(metadata["trainer"]))
             for name, kind in Header.__annotations__.items():

@@ -1,25 +1,25 @@
 """Which tensors a checkpoint trains: the Trainer's own, or those that onnx_ops 0.1 chose."""
 
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from onnx_ops.errors import InputError
+from onnx_ops.graph.reading.imported import Imported
 from onnx_ops.training.forward_graph import ForwardGraph
 from onnx_ops.training.loop.checkpoints import Reader
+from onnx_ops.training.preparation import Preparation
 from onnx_ops.training.training_graph import TrainingGraph, build_training_graph
 from onnx_ops.training.weights.first_selection import first_selection
-from onnx_ops.training.weights.parameters import Patterns
 
 
 @dataclass(frozen=True)
 class Resumption:
-    """`graph` is what the Trainer's arguments give today, and the others are those arguments."""
+    """`graph` is what `arguments` make of `models` today."""
 
     graph: TrainingGraph
-    wrt: Patterns
-    of: str | None
-    update_batch_norm: bool
+    models: Mapping[str, Imported]
+    arguments: Preparation
 
     def graph_for(self, checkpoint: Reader) -> TrainingGraph:
         """The graph on which each value of `checkpoint` means what it did. It may not fit."""
@@ -27,15 +27,15 @@ class Resumption:
         is_plainly_ours = names == {*self.graph.changing} and not is_regrouped(self.graph)
         if checkpoint.regrouped or is_plainly_ours:
             return self.graph
-        forward = self.graph.forward
-        if (model := forward.models.get("")) is None:
+        arguments = self.arguments
+        if (model := self.models.get("")) is None or arguments.lora is not None:
             return self.graph
         model = model.as_stored or model
-        as_stored = ForwardGraph({"": model}, forward.loss, self.of)
-        chosen = first_selection(model, self.wrt, as_stored.objective.value)
+        as_stored = ForwardGraph({"": model}, arguments.loss, arguments.of)
+        chosen = first_selection(model, arguments.wrt, as_stored.objective.value)
         try:
             with warnings.catch_warnings(action="ignore"):  # the Trainer gave them as it began
-                earlier = build_training_graph(as_stored, chosen, self.update_batch_norm)
+                earlier = build_training_graph(as_stored, chosen, arguments.update_batch_norm)
         except InputError:  # so these arguments made no checkpoint
             return self.graph
         return earlier if names == {*earlier.changing} else self.graph

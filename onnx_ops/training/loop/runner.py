@@ -13,6 +13,7 @@ from onnx_ops.errors import InputError
 from onnx_ops.graph.nodes import Tensor
 from onnx_ops.training.loop.blocks import Block, as_inputs
 from onnx_ops.training.loop.device import Device, Session, Values, bind_arrays
+from onnx_ops.training.loop.frozen import FrozenWeights
 from onnx_ops.training.loop.state import BlockValues, State
 from onnx_ops.training.training_graph import Named, TrainingGraph
 
@@ -24,17 +25,22 @@ class Runner:
         self,
         graph: TrainingGraph,
         state: State,
+        frozen: FrozenWeights,
         device: Device,
         inputs: Sequence[Tensor],
         outputs: Callable[[Named], Named],
     ) -> None:
         inputs = graph.batch_inputs(inputs)
         self.format = graph.forward.batch_format(inputs)
-        self.session = Session(device, partial(_model, graph, state.blocks, inputs, outputs))
-        self._state, self._device = state, device
+        self.session = Session(
+            device, partial(_model, graph, state.blocks, frozen, inputs, outputs)
+        )
+        self._state, self._frozen, self._device = state, frozen, device
 
     def _weights(self) -> Values:
-        return {f"state/{block.key}": x["weight"] for block, x in self._state.values.items()}
+        changing = {f"state/{block.key}": x["weight"] for block, x in self._state.values.items()}
+        read = (x.name for x in self.session.started().get_inputs())
+        return changing | {x: self._frozen.values[x] for x in read if x in self._frozen.values}
 
     def run(self, batch: Batch) -> dict[str, Any]:
         """Every output, on the host."""
@@ -63,11 +69,13 @@ class Runner:
 def _model(
     graph: TrainingGraph,
     blocks: Sequence[Block],
+    frozen: FrozenWeights,
     inputs: Sequence[Tensor],
     outputs: Callable[[Named], Named],
 ) -> ir.Model:
     buffers, weights = as_inputs(blocks)
-    return graph.forward.build([*inputs, *buffers], outputs(weights))
+    fed, results = frozen.as_inputs(outputs(weights), inputs)
+    return graph.forward.build([*inputs, *buffers, *fed], results)
 
 
 def step_outputs(graph: TrainingGraph, blocks: Sequence[Block], weights: Named) -> Named:

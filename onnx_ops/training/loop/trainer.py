@@ -4,9 +4,8 @@ import math
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import partial
+from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
@@ -20,23 +19,21 @@ from onnx_ops.errors import InputError, suggest
 from onnx_ops.graph.files.models import FilePath
 from onnx_ops.graph.nodes import Tensor, stored_shape
 from onnx_ops.graph.shapes.tensor_info import Array
+from onnx_ops.training.adapt.lora import LoRA
+from onnx_ops.training.adapt.saving import Saver
 from onnx_ops.training.arguments import require_count, require_number
-from onnx_ops.training.forward_graph import ForwardGraph, LossLike
+from onnx_ops.training.forward_graph import LossLike
 from onnx_ops.training.loop import checkpoints
-from onnx_ops.training.loop.blocks import lay_out
 from onnx_ops.training.loop.device import Device
+from onnx_ops.training.loop.engine import Engine
 from onnx_ops.training.loop.exclusive import ForkSafeLock, uninterrupted
 from onnx_ops.training.loop.resuming import Resumption, is_regrouped
-from onnx_ops.training.loop.runner import Runner, step_outputs
-from onnx_ops.training.loop.state import State
-from onnx_ops.training.loop.updater import Updater
 from onnx_ops.training.optim import optimizers
 from onnx_ops.training.optim.schedules import Schedule
 from onnx_ops.training.optim.update import OptimizerLike, UpdateConfig
-from onnx_ops.training.training_graph import TrainingGraph, build_training_graph
+from onnx_ops.training.preparation import Preparation
 from onnx_ops.training.weights.parameters import Patterns
 from onnx_ops.training.weights.sources import Models, Sources
-from onnx_ops.training.weights.write_back import NewValues
 
 
 class NotPicklableError(InputError, TypeError):
@@ -61,6 +58,9 @@ class Trainer:
         accumulate: How many calls of `step` make one update.
         provider: "cpu" or "cuda".
         threads: How many the CPU uses. By default, one for each core.
+        lora: Adapters to train. The model's own weights then stay frozen, except for `wrt`.
+        recompute: Whether the backward pass computes activations again, which saves memory.
+        precision: "int8" makes a step's frozen matrix products faster, and approximate.
 
     Attributes:
         lr: May be changed between steps.
@@ -86,6 +86,9 @@ class Trainer:
         accumulate: int = 1,
         provider: str = "cpu",
         threads: int | None = None,
+        lora: LoRA | None = None,
+        recompute: bool = False,
+        precision: str = "float32",
     ) -> None:
         self._config = UpdateConfig.of(optimizer, clip_norm, schedule)
         require_number("lr", lr)
@@ -96,28 +99,14 @@ class Trainer:
         self.gradient_norm = math.nan
         self._accumulate, self._pending = int(accumulate), 0
         self._device, self._lock = Device(runtime.device(provider), threads), ForkSafeLock()
+        arguments = Preparation(loss, of, wrt, update_batch_norm, lora, recompute, precision)
         with collector_paused():
             self._sources = model if isinstance(model, Sources) else Sources(model)
-            forward = ForwardGraph(self._sources.imported, loss, of)
-            self._start(build_training_graph(forward, wrt, update_batch_norm))
-        self._resumption = Resumption(self._graph, wrt, of, update_batch_norm)
-
-    def _start(self, graph: TrainingGraph) -> None:
-        rules = optimizers.update_rules(self._config.optimizer, graph.trained)
-        blocks = lay_out(graph.changing, {**rules, **graph.momenta})
-        self._graph, self._state = graph, State(blocks, self._device)
-        self._updater = Updater(self._state, self._config, self._device)
-        runner = partial(Runner, graph, self._state, self._device)
-        self._stepper = runner(graph.forward.inputs(), partial(step_outputs, graph, blocks))
-        with ThreadPoolExecutor(1) as pool:  # copying leaves the interpreter free to build
-            copied = pool.submit(self._state.start_from, graph.changing)
-            self._stepper.session.started()
-            copied.result()
-        self._scorer = runner(graph.forward.inputs(), graph.scores)
-        self._predictors = [
-            runner(model.inputs, partial(graph.in_evaluation, model.prefixed_outputs))
-            for model in graph.forward.models.values()
-        ]
+            graph, adaptation = arguments.apply(self._sources.imported)
+            self._engine = Engine(graph, self._config, self._device)
+        self._saver = Saver(self._sources, adaptation)
+        self._resumption = Resumption(graph, self._sources.imported, arguments)
+        self._lora = None if lora is None else f"rank {lora.rank} and alpha {float(lora.alpha)}"
 
     @contextmanager
     def _exclusive(self) -> Iterator[None]:
@@ -135,7 +124,7 @@ class Trainer:
     def steps(self) -> int:
         """How many updates were made. The schedule counts these."""
         with self._lock:
-            return self._state.steps
+            return self._engine.state.steps
 
     def step(self, batch: Batch) -> float:
         """Learn from `batch`, a dict of arrays, and return its loss before the update.
@@ -144,15 +133,17 @@ class Trainer:
         """
         with self._exclusive():
             require_number("lr", self.lr)
-            reports, measured = self._stepper.measure(batch)
+            reports, measured = self._engine.stepper.measure(batch)
             too_short, skipped = int(reports.get("too_short", 0)), False
             with uninterrupted():
-                self._updater.accumulate(measured)
+                self._engine.updater.accumulate(measured)
                 self._pending = (self._pending + 1) % self._accumulate
                 if not self._pending:
-                    self.gradient_norm = self._updater.apply(self.lr, 1 / self._accumulate)
+                    self.gradient_norm = self._engine.updater.apply(self.lr, 1 / self._accumulate)
                     skipped = not math.isfinite(self.gradient_norm)
-                self.terms = {n: reports[f"loss/{n}"] for n in self._graph.forward.objective.terms}
+                self.terms = {
+                    n: reports[f"loss/{n}"] for n in self._engine.graph.forward.objective.terms
+                }
                 self.batches += 1
                 self.skipped_steps += skipped
                 self.too_short += too_short
@@ -172,22 +163,26 @@ class Trainer:
     def evaluate(self, batches: Batch | Iterable[Batch]) -> dict[str, float]:
         """The mean `loss` over one batch or several, and its terms or its metric. Nothing changes.
 
-        The metric is `error_rate` for ctc, and `accuracy` for cross-entropy and bce. There is no
-        dropout, and BatchNorm uses its stored statistics.
+        The metric is `error_rate` for ctc, `accuracy` for cross-entropy and bce, and that and
+        `perplexity` for causal-lm. There is no dropout, and BatchNorm uses its stored statistics.
         """
         totals = Counter[str]()
         with self._exclusive():
             for batch in [batches] if isinstance(batches, Mapping) else batches:
-                totals.update({name: x.item() for name, x in self._scorer.run(batch).items()})
+                totals.update(
+                    {name: x.item() for name, x in self._engine.scorer.run(batch).items()}
+                )
         if not totals:
             raise InputError("there is no batch to evaluate")
-        return {
+        scores = {
             name: total / (totals[f"{name}/count"] or math.nan)
             if f"{name}/count" in totals
             else total
             for name, total in totals.items()
             if not name.endswith("/count")
         }
+        summaries = self._engine.graph.forward.objective.summaries
+        return scores | {name: summary(scores) for name, summary in summaries.items()}
 
     def predict(self, batch: Batch) -> dict[str, Any]:
         """The model's outputs for `batch` by name, with the current weights and as in `evaluate`.
@@ -195,14 +190,14 @@ class Trainer:
         Of several files, those run whose inputs are all in `batch`. Their names are `<key>.<name>`.
         """
         with self._exclusive():
-            ready = [runner for runner in self._predictors if runner.format.is_complete(batch)]
-            runners = ready or self._predictors[:1]  # which says what is missing
-            return {name: x for runner in runners for name, x in runner.run(batch).items()}
+            return self._engine.predict(batch)
 
     def weights(self) -> dict[str, Array]:
         """A copy of each tensor that training changes, by name."""
         with self._exclusive():
-            arrays = self._state.read([f"weight/{name}" for name in self._graph.changing])
+            arrays = self._engine.state.read(
+                [f"weight/{name}" for name in self._engine.graph.changing]
+            )
             return {key.removeprefix("weight/"): array.copy() for key, array in arrays.items()}
 
     def set_weights(self, arrays: Mapping[str, ArrayLike]) -> None:
@@ -211,28 +206,36 @@ class Trainer:
         They may be any of those that `weights` returns. If one is refused, nothing changes.
         """
         with self._exclusive():
-            checked = _checked_weights(arrays, self._graph.changing)
+            checked = _checked_weights(arrays, self._engine.graph.changing)
             with uninterrupted():
-                self._state.write(checked, checked.__getitem__)
+                self._engine.state.write(checked, checked.__getitem__)
 
     def to_proto(self, key: str | None = None) -> onnx.ModelProto:
-        """The original model, with only its weights changed. `key` picks one of several."""
+        """The model as `save` writes it. `key` picks one of several."""
         with self._exclusive():
-            return self._sources.to_proto(self._new_values(), key)
+            return self._saver.to_proto(self._engine.values(), key)
 
     def save(self, path: FilePath) -> None:
         """Write the original model to `path`, with only its weights changed.
 
+        An adapter is merged into a float weight, and gets nodes of its own beside a quantised one.
         For several models, `path` is a folder, and each is written there as `<key>.onnx`.
         """
         with self._exclusive():
-            self._sources.save(self._new_values(), path)
+            self._saver.save(self._engine.values(), path)
 
-    def _new_values(self) -> NewValues:
-        def read(key: str) -> Array:
-            return self._state.read([key])[key]
+    def save_adapter(self, path: FilePath, base: FilePath | None = None) -> Path:
+        """Write the adapters to `path`, as onnxruntime's `.onnx_adapter`, and the model for them.
 
-        return {x: partial(read, f"weight/{name}") for name, x in self._graph.changing.items()}
+        That model goes to `base`, by default `<path's stem>.base.onnx`, which is returned. It takes
+        any adapter of the same layers, and holds the weights that `wrt` trained beside them.
+        """
+        with self._exclusive():
+            return self._saver.save_adapter(self._engine.values(), path, base)
+
+    def load_adapter(self, path: FilePath) -> None:
+        """Set the adapters to those in a file that `save_adapter` wrote."""
+        self.set_weights(self._saver.read_adapter(path))
 
     def save_checkpoint(self, path: FilePath, notes: Mapping[str, Any] | None = None) -> None:
         """Write all that is needed to go on. `notes` are stored as JSON, for the caller."""
@@ -248,8 +251,10 @@ class Trainer:
                 too_short=self.too_short,
                 notes=dict(notes or {}),
             )
-            arrays = self._state.read(self._state.layout(self._pending > 0))
-            checkpoints.write(path, header, arrays, regrouped=is_regrouped(self._graph))
+            arrays = self._engine.state.read(self._engine.state.layout(self._pending > 0))
+            checkpoints.write(
+                path, header, arrays, regrouped=is_regrouped(self._engine.graph), lora=self._lora
+            )
 
     def load_checkpoint(self, path: FilePath) -> dict[str, Any]:
         """Go on from a checkpoint, and return its notes. If it is refused, nothing changes."""
@@ -264,18 +269,21 @@ class Trainer:
                 raise InputError(f"its optimizer is {header.optimizer}, not {optimizer}")
             if header.pending and header.accumulate != self._accumulate:
                 raise InputError(f"it is in the middle of a step of {header.accumulate} batches")
-            resumed = self
-            if (graph := self._resumption.graph_for(reader)) is not self._graph:
-                resumed = object.__new__(Trainer)  # a draft, which a refusal leaves behind
-                vars(resumed).update(vars(self))
-                resumed._start(graph)
-            reader.check(layout := resumed._state.layout(header.pending > 0))
+            if reader.lora != self._lora:
+                theirs, ours = (
+                    f"LoRA of {x}" if x else "no LoRA" for x in (reader.lora, self._lora)
+                )
+                raise InputError(f"it has {theirs}, and the Trainer has {ours}")
+            engine = self._engine
+            if (graph := self._resumption.graph_for(reader)) is not engine.graph:
+                engine = Engine(graph, self._config, self._device)
+            reader.check(layout := engine.state.layout(header.pending > 0))
             if graph is not self._resumption.graph:
                 self._resumption.warn(graph)
             with uninterrupted():
-                vars(self).update(vars(resumed))
-                self._state.sums.clear()
-                self._state.write(layout, reader.tensor)
+                self._engine = engine
+                engine.state.sums.clear()
+                engine.state.write(layout, reader.tensor)
                 self.lr, self.batches, self._pending = header.lr, header.batches, header.pending
                 self.skipped_steps, self.too_short = header.skipped_steps, header.too_short
         return header.notes

@@ -10,6 +10,7 @@ from onnx_ops.graph.nodes import Tensor
 from onnx_ops.graph.reading.inclusion import ModelTensors
 from onnx_ops.training.arguments import require_number
 from onnx_ops.training.losses import classification, regression
+from onnx_ops.training.losses.causal_lm import causal_lm
 from onnx_ops.training.losses.ctc import ctc
 from onnx_ops.training.losses.objective import Objective
 from onnx_ops.training.losses.outputs import as_scalar, find_output
@@ -19,6 +20,7 @@ from onnx_ops.training.losses.reading.scores import check_kind
 LOSSES: dict[str, Callable[..., Objective]] = {
     "ctc": ctc,
     "cross-entropy": classification.cross_entropy,
+    "causal-lm": causal_lm,
     "bce": classification.bce,
     "dice": classification.dice,
     "mse": regression.mse,
@@ -32,14 +34,14 @@ class Loss:
     """A built-in loss with its options. Inside a loss of your own, call it on the model.
 
     Args:
-        name: ctc, cross-entropy, bce, dice, mse, l1, huber, or a scalar of the model.
+        name: ctc, cross-entropy, causal-lm, bce, dice, mse, l1, huber, or a scalar of the model.
         reads: For ctc, cross-entropy, bce and dice, what the tensor holds: "logits",
             "probabilities" or "log-probabilities". By default, what the graph shows.
         layout: For ctc, "batch-first" or "time-first", if the graph does not show it.
         blank: For ctc, the blank's class. -1 is the last.
         logits_lengths: For ctc, a tensor of the model that holds each sample's number of frames.
         class_axis: For ctc, cross-entropy and dice, the output's axis of classes.
-        ignore_index: For cross-entropy, the label that counts for nothing.
+        ignore_index: For cross-entropy and causal-lm, the label that counts for nothing.
         label_smoothing: For cross-entropy, the share of the target that is spread over all classes.
         class_weights: For cross-entropy, a factor for each class.
         soft_labels: For cross-entropy, that `labels` holds probabilities, shaped like the output.

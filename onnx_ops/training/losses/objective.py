@@ -20,7 +20,9 @@ class Objective:
 
     `value` is a mean over `count`, and the sum of `terms` if there are any. `reports` are further
     outputs of a step. `check` refuses the arrays of a data set that a step would fail on.
-    `reading` says which tensor the loss reads, and as what.
+    `reading` says which tensor the loss reads, and as what. `summaries` are further scores,
+    computed from a whole evaluation's. A loss that supplies some of the model's inputs itself has
+    `predictions`, the model's outputs from the inputs that it takes, and `empty_inputs`.
     """
 
     value: Tensor
@@ -32,6 +34,9 @@ class Objective:
     classes: int | None = None
     check: Callable[[Mapping[str, Array]], None] | None = None
     reading: str | None = None
+    summaries: dict[str, Callable[[Mapping[str, float]], float]] = field(default_factory=dict)
+    predictions: Callable[[], Mapping[str, Tensor]] | None = None
+    empty_inputs: Sequence[str] = ()
 
 
 def mean_of(total: Tensor, count: Size) -> Tensor:

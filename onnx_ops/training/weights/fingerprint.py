@@ -4,16 +4,20 @@ import hashlib
 
 import onnx_ir as ir
 
+from onnx_ops.graph.files.precision import as_in_file
 from onnx_ops.graph.files.snapshot import StreamedTensor
 from onnx_ops.graph.reading.imported import Imported
 
 _KINDS = ir.AttributeType
 
 
-def fingerprint(model: Imported) -> str:
-    """A SHA-256 of the nodes and the stored values, whichever way the file stores them."""
+def fingerprint(source: ir.Model, model: Imported) -> str:
+    """A SHA-256 of the nodes and the stored values, whichever way the file stores them.
+
+    `model` was read from `source`, perhaps widened.
+    """
     digest = hashlib.sha256()
-    for node in model.source.graph.all_nodes():
+    for node in source.graph.all_nodes():
         names = [value and value.name for value in (*node.inputs, *node.outputs)]
         plain = [a for a in node.attributes.values() if a.type not in (_KINDS.GRAPH, _KINDS.TENSOR)]
         digest.update(repr((node.op_type, names, list(map(_spelling, plain)))).encode())
@@ -21,6 +25,7 @@ def fingerprint(model: Imported) -> str:
         digest.update(name.encode())
         data = ir.convenience.get_const_tensor(value)
         if data is not None and not data.dtype.is_string():
+            data = as_in_file(data)
             for chunk in (
                 data.stream.chunks() if isinstance(data, StreamedTensor) else [data.tobytes()]
             ):

@@ -1,11 +1,13 @@
-"""Each decision on whether a stored tensor trains, for the user to check."""
+"""The weights of a model, and each decision on whether a stored tensor trains."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from onnx_ops.graph.files.models import ModelLike
 from onnx_ops.graph.nodes import Tensor, stored_shape
-from onnx_ops.graph.reading.importer import import_model
+from onnx_ops.graph.reading.half import read_widened
+from onnx_ops.graph.reading.imported import Imported
+from onnx_ops.training.adapt.masters import with_masters
 from onnx_ops.training.weights.parameters import default_weights
 
 
@@ -17,9 +19,18 @@ class Decision(NamedTuple):
     aliases: tuple[str, ...] = ()
 
 
+def parameters(model: ModelLike) -> dict[str, tuple[int, ...]]:
+    """The shape of each weight of `model` that trains by default, by name."""
+    return {name: stored_shape(x) for name, x in default_weights(_read(model)).items()}
+
+
+def _read(model: ModelLike) -> Imported:
+    return with_masters(read_widened(model), None)[0]
+
+
 def decisions(model: ModelLike) -> list[Decision]:
     """One for each stored tensor that holds floats or a layer's quantised weight."""
-    imported = import_model(model)
+    imported = _read(model)
     weights = default_weights(imported)
     return [
         decision

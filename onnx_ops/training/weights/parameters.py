@@ -1,4 +1,4 @@
-"""List a model's weights, and resolve `wrt`."""
+"""A model's default weights, and what `wrt` names."""
 
 import re
 import warnings
@@ -9,10 +9,8 @@ from fnmatch import fnmatchcase
 import onnx_ops.ops  # noqa: F401  (it registers what our operators' nodes need to be read)
 from onnx_ops.errors import InputError, suggest
 from onnx_ops.graph.activity import useful_tensors
-from onnx_ops.graph.files.models import ModelLike
-from onnx_ops.graph.nodes import Tensor, ancestors, stored_shape
+from onnx_ops.graph.nodes import Tensor, ancestors
 from onnx_ops.graph.reading.imported import Imported
-from onnx_ops.graph.reading.importer import import_model
 from onnx_ops.graph.weights.uses import learnt_by
 
 Patterns = str | Sequence[str] | None
@@ -22,10 +20,16 @@ _GLOB = re.compile(r"[*?[]")
 _MOST_LISTED = 8
 
 
-def parameters(model: ModelLike) -> dict[str, tuple[int, ...]]:
-    """The shape of each weight of `model` that trains by default, by name."""
-    imported = import_model(model)
-    return {name: stored_shape(x) for name, x in default_weights(imported).items()}
+def as_patterns(wrt: Patterns) -> list[str] | None:
+    """`wrt` as a checked list."""
+    if wrt is None:
+        return None
+    patterns = list(wrt) if isinstance(wrt, Iterable) and not isinstance(wrt, str) else [wrt]
+    if not patterns:
+        raise InputError("`wrt` is empty", remedy="Leave it out to take all weights")
+    if others := [pattern for pattern in patterns if not isinstance(pattern, str)]:
+        raise InputError(f"`wrt` takes names and patterns, not {others[0]!r}")
+    return patterns
 
 
 def default_weights(model: Imported) -> dict[str, Tensor]:
@@ -72,17 +76,14 @@ def select(
     An exact name wins. A pattern picks weights; only if it matches none does it pick inputs,
     then intermediate tensors, then other stored tensors.
     """
-    if wrt is None:
+    if (patterns := as_patterns(wrt)) is None:
         if not weights:
             raise InputError(
                 "found no floating-point weights in the model",
-                remedy="Name tensors in `wrt`; if the model is quantised, use its float original",
+                remedy="Name tensors in `wrt`; if the model is quantised, use LoRA",
             )
         _warn_of_doubts(tensors, of)
         return dict(weights)
-    patterns = [wrt] if isinstance(wrt, str) else list(wrt)
-    if not patterns:
-        raise InputError("`wrt` is empty", remedy="Leave it out to take all weights")
     floats = {name: tensor for name, tensor in tensors.items() if tensor.is_float}
     inputs = {name: x for name, x in floats.items() if x.node is None and x.data is None}
     inner = {name: x for name, x in floats.items() if x.node is not None}
@@ -133,8 +134,6 @@ def _warn_of_doubts(tensors: Named, of: Sequence[Tensor]) -> None:
 
 
 def _picked(tensors: Named, pattern: str, tiers: Sequence[Named]) -> list[str]:
-    if not isinstance(pattern, str):
-        raise InputError(f"`wrt` takes names and patterns, not {pattern!r}")
     if (tensor := tensors.get(pattern)) is not None:
         if tensor.facts.dtype is not None and not tensor.is_float:
             raise InputError(f"{pattern!r} holds {tensor.dtype}, so it has no gradient")

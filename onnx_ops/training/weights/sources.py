@@ -12,7 +12,7 @@ from onnx_ops.errors import InputError
 from onnx_ops.graph.files.atomic import atomic_write
 from onnx_ops.graph.files.models import FilePath, ModelLike
 from onnx_ops.graph.files.snapshot import Snapshot
-from onnx_ops.training.weights.write_back import NewValues, SourceModel
+from onnx_ops.training.weights.write_back import Edit, NewValues, SourceModel
 
 Models = ModelLike | Mapping[str, ModelLike]
 Read = TypeVar("Read")
@@ -54,21 +54,23 @@ class Sources:
         each = {key: model.fingerprint for key, model in self._models.items()}
         return each.get("") or hashlib.sha256(repr(sorted(each.items())).encode()).hexdigest()
 
-    def to_proto(self, values: NewValues, key: str | None) -> onnx.ModelProto:
+    def to_proto(
+        self, values: NewValues, key: str | None, edits: Mapping[str, Edit]
+    ) -> onnx.ModelProto:
         if (model := self._models.get(key or "")) is None:
             keys = ", ".join(map(repr, self._models)) if "" not in self._models else "None"
             raise InputError(f"`key` must be one of {keys}, not {key!r}")
-        return model.to_proto(values)
+        return model.to_proto(values, edits.get(key or ""))
 
-    def save(self, values: NewValues, path: FilePath) -> None:
+    def save(self, values: NewValues, path: FilePath, edits: Mapping[str, Edit]) -> None:
         """Write one model to the file `path`, or several into that folder once all are ready."""
         target = Path(path)
-        files = {target / f"{key}.onnx" if key else target: x for key, x in self._models.items()}
+        files = {target / f"{key}.onnx" if key else target: key for key in self._models}
         if "" not in self._models:
             try:
                 target.mkdir(exist_ok=True)
             except OSError as error:
                 raise InputError(f"cannot make the folder {target}: {error.strerror}") from error
         with atomic_write(next(iter(files))) as scratch:
-            for file, model in files.items():
-                model.write(values, scratch.with_name(file.name))
+            for file, key in files.items():
+                self._models[key].write(values, scratch.with_name(file.name), edits.get(key))

@@ -1,24 +1,30 @@
 """Write new weights into the user's model, and change nothing else."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property, partial
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 
+from onnx_ops.errors import InputError
 from onnx_ops.graph.files import snapshot
 from onnx_ops.graph.files.models import FilePath, ModelLike
+from onnx_ops.graph.files.precision import as_in_file
 from onnx_ops.graph.files.wire import Stream
 from onnx_ops.graph.nodes import Tensor, stored_shape
-from onnx_ops.graph.reading.importer import import_loaded
-from onnx_ops.graph.shapes.tensor_info import Array, element_type
+from onnx_ops.graph.reading.half import import_widened
+from onnx_ops.graph.shapes.tensor_info import Array
 from onnx_ops.graph.weights.origin import Place, Split
 from onnx_ops.training.weights.fingerprint import fingerprint
 
 Holder = onnx.TensorProto | onnx.AttributeProto
 # For stored tensors, what gives their new values.
 NewValues = Mapping[Tensor, Callable[[], Array]]
+# Changes the model in place, after its weights have changed.
+Edit = Callable[[onnx.ModelProto], object]
 
 
 class SourceModel:
@@ -26,21 +32,23 @@ class SourceModel:
 
     def __init__(self, model: ModelLike | snapshot.Snapshot, prefix: str = "") -> None:
         self._snapshot = model if isinstance(model, snapshot.Snapshot) else snapshot.Snapshot(model)
-        self.imported = import_loaded(self._snapshot.model, prefix)
+        self.imported = import_widened(self._snapshot.model, prefix)
 
     @cached_property
     def fingerprint(self) -> str:
-        return fingerprint(self.imported)
+        return fingerprint(self._snapshot.model, self.imported)
 
-    def to_proto(self, values: NewValues) -> onnx.ModelProto:
+    def to_proto(self, values: NewValues, edit: Edit | None = None) -> onnx.ModelProto:
         """The model, with those of `values` that are its own."""
-        return snapshot.completed(*self._with(values))
+        return snapshot.completed(*self._with(values, edit))
 
-    def write(self, values: NewValues, path: FilePath) -> None:
+    def write(self, values: NewValues, path: FilePath, edit: Edit | None = None) -> None:
         """As `to_proto`, but to a file, and with one tensor in memory at a time."""
-        snapshot.write(*self._with(values), path)
+        snapshot.write(*self._with(values, edit), path)
 
-    def _with(self, values: NewValues) -> tuple[onnx.ModelProto, snapshot.Pending]:
+    def _with(
+        self, values: NewValues, edit: Edit | None
+    ) -> tuple[onnx.ModelProto, snapshot.Pending]:
         proto, pending = self._snapshot.proto()
         views = [self.imported, self.imported.as_stored or self.imported]
         own = (x for view in views for x in view.tensors.values())
@@ -59,17 +67,20 @@ class SourceModel:
         for name, holder in _holders(proto.graph):
             holders[name].append(holder)
         for place, (tensor, value) in placed.items():
-            assert tensor.data is not None
             holder = holders[place.name][place.earlier]
             if isinstance(holder, onnx.AttributeProto):
                 _write_numbers(holder, value())
                 continue
-            for stale in ("float_data", "double_data", "raw_data"):
+            for stale in ("float_data", "double_data", "int32_data", "raw_data"):
                 holder.ClearField(stale)
+            data = _data_in_file(tensor)
+            chunks = partial(_chunks, value, data.dtype, place.name)
             if place.name in main and not place.earlier:
-                pending[place.name] = Stream(tensor.data.nbytes, partial(_chunks, value))
+                pending[place.name] = Stream(data.nbytes, chunks)
             else:
-                holder.raw_data = b"".join(_chunks(value))
+                holder.raw_data = b"".join(chunks())
+        if edit is not None:
+            edit(proto)
         return proto, pending
 
 
@@ -78,7 +89,7 @@ def _give_storage(model: onnx.ModelProto, splits: Mapping[Split, Tensor]) -> Non
     graph = model.graph
     makers = {output: node for node in graph.node for output in node.output} if splits else {}
     for split, like in splits.items():
-        dtype, shape = element_type(like.dtype), stored_shape(like)
+        dtype, shape = _data_in_file(like).dtype, stored_shape(like)
         graph.initializer.add(name=split.name, data_type=dtype, dims=shape)
         if model.ir_version < 4:  # which wants each initializer among the inputs
             graph.input.append(onnx.helper.make_tensor_value_info(split.name, dtype, shape))
@@ -89,6 +100,11 @@ def _give_storage(model: onnx.ModelProto, splits: Mapping[Split, Tensor]) -> Non
     for index in reversed(range(len(graph.node) if splits else 0)):
         if not names.isdisjoint(graph.node[index].output):
             del graph.node[index]
+
+
+def _data_in_file(tensor: Tensor) -> ir.TensorProtocol:
+    assert tensor.data is not None
+    return as_in_file(tensor.data)
 
 
 def _as_read(tensor: Tensor) -> Array:
@@ -111,9 +127,17 @@ def _holders(graph: onnx.GraphProto) -> Iterator[tuple[str, Holder]]:
                 yield from _holders(attr.g)
 
 
-def _chunks(value: Callable[[], Array]) -> list[memoryview]:
-    array = value()
-    return [np.ascontiguousarray(array, array.dtype.newbyteorder("<")).reshape(-1).view("u1").data]
+def _chunks(value: Callable[[], Array], dtype: ir.DataType, name: str) -> list[bytes | memoryview]:
+    with np.errstate(over="ignore"):
+        array = (exact := value()).astype(dtype.numpy(), copy=False)
+    if array.itemsize < exact.itemsize and (np.isinf(array) & ~np.isinf(exact)).any():
+        raise InputError(
+            f"{name!r} has grown too large for the file's {dtype.numpy()}",
+            remedy="Train with a lower `lr`, or convert the model with `onnx-ops to-float32`",
+        )
+    if dtype.bitwidth < 8 or sys.byteorder != "little":
+        return [ir.Tensor(array).tobytes()]
+    return [np.ascontiguousarray(array).reshape(-1).view("u1").data]
 
 
 def _write_numbers(holder: onnx.AttributeProto, value: Array) -> None:

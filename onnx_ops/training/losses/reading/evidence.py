@@ -85,6 +85,8 @@ class Survey:
     def unfused(self, x: Tensor) -> Tensor:
         if x.node is None or _is_l1_normalizer(x.node):
             return x
+        if fused.is_quantised(x.node) and (_is_layer(x.node) or "Gather" in x.node.op_type):
+            return x  # unpacking its weight would show nothing more
         if x not in self._unfused:
             with setting(current_scope, x.scope):
                 self._unfused[x] = fused.unfused(x)

@@ -1,0 +1,82 @@
+"""A step's frozen matrix products in int8, which is several times as fast and not exact."""
+
+from collections.abc import Callable
+from functools import cache
+
+import numpy as np
+
+from onnx_ops.autodiff.registry import Gradients, vjp
+from onnx_ops.graph.builder import op
+from onnx_ops.graph.control import call
+from onnx_ops.graph.nodes import Node, Tensor, attach, constant
+from onnx_ops.graph.reading.importer import OWN_DOMAIN
+from onnx_ops.graph.reading.quantised_weights import PACKED_MATRICES
+from onnx_ops.graph.schemas import MICROSOFT
+from onnx_ops.graph.shapes.tensor_info import Array, TensorInfo
+from onnx_ops.training.adapt.constants import value_of
+
+_OPERATOR = "int8_product"
+# Below this many weights, quantising the input costs more than the product saves.
+_LEAST_ELEMENTS = 2**16
+
+
+def in_int8(node: Node, frozen: Callable[[Tensor], bool]) -> list[Tensor] | None:
+    """The outputs of `node` from an int8 product, if it multiplies by a large `frozen` matrix."""
+    if node.op_type in PACKED_MATRICES and node.domain == MICROSOFT:
+        matrix, bias = PACKED_MATRICES[node.op_type](node).transpose(1, 0), node.optional(5)
+    elif node.op_type in ("MatMul", "Gemm") and not node.domain and not node.attr("transA"):
+        matrix, bias = node.operands[1], node.optional(2)
+        if (node.attr("alpha", 1), node.attr("beta", 1)) != (1, 1) or len(
+            matrix.facts.shape or ()
+        ) != 2:
+            return None
+        matrix = matrix.transpose(1, 0) if node.attr("transB") else matrix
+    else:
+        return None
+    rows, columns = matrix.shape
+    if not (isinstance(rows, int) and isinstance(columns, int)) or rows * columns < _LEAST_ELEMENTS:
+        return None
+    if matrix.dtype != np.float32 or node.input.facts.shape is None or not frozen(matrix):
+        return None
+    values = value_of(matrix)
+    y = _product(node.input, *_quantised(values), *_quantised(values.T))
+    return [y if bias is None else y + bias]
+
+
+def _quantised(matrix: Array) -> tuple[Tensor, Tensor]:
+    """Levels, and a scale for each column."""
+    scales = np.maximum(np.maximum(matrix.max(0), -matrix.min(0)), 1e-30) / _highest_level()
+    return constant(np.rint(matrix / scales).astype(np.int8)), constant(scales)
+
+
+@cache
+def _highest_level() -> int:
+    """A CPU without VNNI adds pairs of products in 16 bits, which 8-bit weights overflow."""
+    x, levels = constant(np.ones((1, 64), np.float32)), constant(np.full((64, 64), 127, np.int8))
+    total = value_of(_dynamic_product(x, levels, constant(np.ones(64, np.float32))))
+    return 127 if np.allclose(total, 64 * 127) else 63
+
+
+def _dynamic_product(x: Tensor, levels: Tensor, scales: Tensor) -> Tensor:
+    node = Node("DynamicQuantizeMatMul", [x, levels, scales], {}, MICROSOFT, 1)
+    return attach(node, [TensorInfo(x.dtype, (*x.shape[:-1], levels.shape[1]))])[0]
+
+
+def _row_scaled_product(x: Tensor, levels: Tensor, scales: Tensor) -> Tensor:
+    """The kernel has one scale for all of its input, and a language model's rows differ widely."""
+    largest = op.Max(x.max(-1, keepdims=True), -x.min(-1, keepdims=True), 1e-30)
+    return _dynamic_product(x * op.Reciprocal(largest), levels, scales) * largest
+
+
+def _product(x: Tensor, *matrices: Tensor) -> Tensor:
+    """`matrices` are the levels and scales of the weight, and then those of its transpose."""
+
+    def body(x: Tensor, levels: Tensor, scales: Tensor, *_: Tensor) -> Tensor:
+        return _row_scaled_product(x, levels, scales)
+
+    return call(body, [x, *matrices], name=_OPERATOR, domain=OWN_DOMAIN)[0]
+
+
+@vjp(_OPERATOR, domain=OWN_DOMAIN)
+def _transposed_product(node: Node, g: Tensor) -> Gradients:
+    return _row_scaled_product(g, *node.operands[3:])

@@ -1,0 +1,61 @@
+"""From the user's models and the arguments of training to the graph that trains them."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from onnx_ops.autodiff.recomputation import between_checkpoints, cheap_activations
+from onnx_ops.errors import InputError
+from onnx_ops.graph.activity import is_level
+from onnx_ops.graph.reading.imported import Imported
+from onnx_ops.training.adapt.adaptation import Adaptation
+from onnx_ops.training.adapt.layers import find_layers
+from onnx_ops.training.adapt.lora import LoRA
+from onnx_ops.training.forward_graph import ForwardGraph, LossLike
+from onnx_ops.training.training_graph import TrainingGraph, build_training_graph
+from onnx_ops.training.weights.parameters import Patterns
+
+PRECISIONS = ("float32", "int8")
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """The arguments of `Trainer` and `train_step` that shape the graph."""
+
+    loss: LossLike
+    of: str | None = None
+    wrt: Patterns = None
+    update_batch_norm: bool = False
+    lora: LoRA | None = None
+    recompute: bool = False
+    precision: str = "float32"
+
+    def __post_init__(self) -> None:
+        if self.precision not in PRECISIONS:
+            raise InputError(f'`precision` must be "float32" or "int8", not {self.precision!r}')
+        if self.recompute not in (True, False):
+            raise InputError(f"`recompute` must be True or False, not {self.recompute!r}")
+
+    def apply(self, models: Mapping[str, Imported]) -> tuple[TrainingGraph, Adaptation]:
+        """The graph, and what it adds to `models`."""
+        adaptation = Adaptation(models, self.wrt, self.lora)
+        forward = ForwardGraph(adaptation.models, self.loss, self.of)
+        graph = build_training_graph(forward, self.wrt, self.update_batch_norm, adaptation.weights)
+        if self.lora is None and self.wrt is None:
+            _warn_of_quantised_layers(forward)
+        cheap = None if self.lora is None else cheap_activations
+        dropped = between_checkpoints if self.recompute else cheap
+        return replace(graph, dropped=dropped, int8=self.precision == "int8"), adaptation
+
+
+def _warn_of_quantised_layers(forward: ForwardGraph) -> None:
+    if not any(x.data is not None and x.dtype.itemsize == 1 for x in forward.tensors.values()):
+        return
+    if count := len(
+        {x.weight for x in find_layers([forward.objective.value]) if is_level(x.weight)}
+    ):
+        warnings.warn(
+            f"the quantised kernels of {count} of the layers stay frozen, and only the "
+            "floating-point weights around them train. Use LoRA to adapt those layers",
+            stacklevel=4,
+        )
