@@ -142,7 +142,8 @@ def test_an_untrained_file_is_saved_with_the_same_values(converted, form):
 
 def test_levels_of_four_bits_train_when_they_are_named(converted):
     trainer = trained(path := converted("4 bits as QDQ"), wrt="*_DQ_Q4")
-    assert (reached := trainer.evaluate(BATCH)["loss"]) < loss_of(path) / 2
+    reached = trainer.evaluate(BATCH)["loss"]
+    assert reached < loss_of(path) / 2
     # onnxruntime turns the saved nodes into a product that rounds its input to int8.
     assert loss_of(trainer.to_proto()) == pytest.approx(reached, rel=0.02)
 

@@ -100,19 +100,19 @@ def test_dequantize_linear(dtype, shape, attrs):
     np.testing.assert_allclose(found, cotangent @ matrix.T, rtol=1e-4, atol=1e-6)
 
 
-@pytest.mark.parametrize("op_type", ["MatMulNBits", "MatMulBnb4", "GatherBlockQuantized"])
+@pytest.mark.parametrize("op_type", ["ms.MatMulNBits", "ms.MatMulBnb4", "ms.GatherBlockQuantized"])
 def test_scales_have_gradients(op_type):
     feeds, (stored, attrs) = {"x": noise(0, 3, 48)}, n_bits(4, 16, 48, None)
     inputs = "x b s"
-    if op_type == "MatMulBnb4":
+    if op_type == "ms.MatMulBnb4":
         stored["b"], attrs = (
             stored["b"].ravel(),
             {"K": 48, "N": 6, "block_size": 16, "quant_type": 1},
         )
-    elif op_type == "GatherBlockQuantized":
+    elif op_type == "ms.GatherBlockQuantized":
         stored = {"b": stored["b"].reshape(6, -1), "s": stored["s"].reshape(6, 3)}
         feeds, inputs, attrs = {"x": np.array([[4, 0, 4]])}, "b x s", {"block_size": 16}
-    model = model_of([node(f"ms.{op_type}", inputs, **attrs)], feeds, stored)
+    model = model_of([node(op_type, inputs, **attrs)], feeds, stored)
     cotangent = noise(1, *run(model, feeds)["y"].shape)
     found = gradients(model, feeds, ["s"], cotangent)["s_grad"]
     for index, unit in enumerate(np.eye(18, dtype=np.float32)):

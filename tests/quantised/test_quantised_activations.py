@@ -69,9 +69,13 @@ STATIC = {
         lambda x: torch.where(torch.arange(6) < 2, x, x.mT),
     ),
     "onnxruntime's own QDQ": (
-        [node("ms.DequantizeLinear", "a s z", "r"), node("ms.QuantizeLinear", "r os oz", "b")],
+        [
+            node("ms.DequantizeLinear", "a s z", "r"),
+            node("Neg", "r", "n"),
+            node("ms.QuantizeLinear", "n os oz", "b"),
+        ],
         {},
-        lambda x: x,
+        torch.neg,
     ),
     "QLinearMatMul": (
         [node("QLinearMatMul", "a s z w ws wz os oz", "b")],
@@ -171,7 +175,9 @@ def test_quantised_attention():
 
     def peer(x):
         parts = (dynamically(x) @ real + torch.tensor(stored["bias"])).reshape(3, 5, 3, 2, 4)
-        return F.scaled_dot_product_attention(*parts.permute(2, 0, 3, 1, 4)).transpose(1, 2).flatten(2)
+        return (
+            F.scaled_dot_product_attention(*parts.permute(2, 0, 3, 1, 4)).transpose(1, 2).flatten(2)
+        )
 
     nodes = [QUANTISE, node("ms.QAttention", "a w bias s ws - z wz", num_heads=2)]
     assert_follows(peer, nodes, stored, noise(3, 3, 5, 8))
