@@ -180,6 +180,7 @@ def test_the_commands(converted, tmp_path):
     more = ["--data", data, "--steps", 40, "--holdout", 0, "--lr", 0.01]
     assert command("train", path, *options, *more, "-o", tuned := tmp_path / "tuned.onnx") == 0
     assert loss_of(tuned) < loss_of(path) / 2
-    assert command("train-step", path, *options, "-o", step := tmp_path / "step.onnx") == 0
+    step = tmp_path / "step.onnx"
+    assert command("train-step", path, *options, "-o", step) == 0
     state = [name for name in run(step, BATCH) if name.startswith("next/weight/")]
     assert state == ["next/weight/first_Q4.lora_A", "next/weight/first_Q4.lora_B"]
