@@ -16,6 +16,7 @@ from onnx_ops.graph.files.models import (
     ModelLike,
     describe,
     load,
+    naming,
     save,
     to_proto,
     weight_bytes,
@@ -23,9 +24,13 @@ from onnx_ops.graph.files.models import (
 from onnx_ops.graph.files.stored_data import spelt_location, stored_tensors
 from onnx_ops.native.loader import register_kernels
 from onnx_ops.ops.framework.python_session import PythonOpSession
+from onnx_ops.providers import cuda
+from onnx_ops.providers.webgpu import plugin as webgpu
+from onnx_ops.providers.webgpu.adaptation import adapted, cpu_nodes
 
 # Each key is also the provider's device name, as `OrtValue` and `IOBinding` take it.
-PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
+PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": cuda.NAME, "webgpu": webgpu.NAME}
+TITLES = {"cpu": "the CPU", "cuda": "CUDA", "webgpu": "WebGPU"}
 
 # Larger models reach onnxruntime through a file: bytes would be held several times over.
 _MAX_BYTES_IN_MEMORY = 2**24
@@ -41,11 +46,14 @@ def session(
     *,
     options: ort.SessionOptions | None = None,
     native: bool = True,
+    tf32: bool | None = None,
 ) -> ort.InferenceSession:
-    """A session on `provider`, "cpu" or "cuda". It never falls back to another one in silence.
+    """A session on `provider`: "cpu", "cuda" or "webgpu". It never takes another one in silence.
 
     `threads` is the number for one operator. `options` are used in place of ours, and gain
     `threads` and the native kernels. With `native=False`, or off the CPU, plain graphs run.
+    `tf32` lets CUDA multiply float32 with 10 bits of precision, which is faster. By default it
+    does, unless the environment has `ONNX_OPS_TF32=0`.
     """
     ours = session_options(threads)
     if options is None:
@@ -54,7 +62,7 @@ def session(
         raise InputError(f"`options` must be an onnxruntime.SessionOptions, not {options!r}")
     elif threads is not None:
         options.intra_op_num_threads = threads
-    return open_session(model, provider, options, native=native)
+    return open_session(model, provider, options, native=native, tf32=tf32)
 
 
 def session_options(threads: int | None = None) -> ort.SessionOptions:
@@ -73,18 +81,15 @@ def provider_name(provider: str) -> str:
     name = str(provider).lower()
     name = next((key for key, full in PROVIDERS.items() if full.lower() == name), name)
     if name not in PROVIDERS:
-        remedy = suggest(name, PROVIDERS) or 'Use "cpu" or "cuda"'
+        remedy = suggest(name, PROVIDERS) or 'Use "cpu", "cuda" or "webgpu"'
         raise InputError(f"there is no provider {provider!r}", remedy=remedy)
     return name
 
 
 def device(provider: str) -> str:
     """The device name of a provider that this onnxruntime has."""
-    if PROVIDERS[name := provider_name(provider)] not in ort.get_available_providers():
-        raise ProviderError(
-            f"CUDA is not available: this onnxruntime {ort.__version__} was built without it",
-            remedy="Uninstall onnxruntime, then install onnxruntime-gpu",
-        )
+    if (name := provider_name(provider)) != "cpu":
+        (cuda if name == "cuda" else webgpu).require()
     return name
 
 
@@ -95,13 +100,19 @@ def open_session(
     *,
     checked: bool = False,
     native: bool = True,
+    tf32: bool | None = None,
 ) -> ort.InferenceSession:
     """As `session`, with the caller's options. A model that we built is `checked` already."""
-    on_cpu = device(provider) == "cpu"
+    provider = device(provider)
     loaded, scratch = model if checked and isinstance(model, ir.Model) else load(model), None
-    replaced = register_kernels(loaded, options, native and on_cpu)
+    replaced = register_kernels(loaded, options, native and provider == "cpu")
+    settings = cuda.settings(tf32) if provider == "cuda" else {}
+    if provider == "webgpu":
+        with naming(describe(model)):
+            loaded = adapted(loaded)
+        settings = webgpu.settings(cpu_nodes(loaded))
     source: str | bytes
-    if isinstance(model, str | os.PathLike):
+    if isinstance(model, str | os.PathLike) and provider != "webgpu":
         source = _path_beside_data(model, loaded)
     elif weight_bytes(loaded) <= _MAX_BYTES_IN_MEMORY:
         source = to_proto(loaded).SerializeToString()
@@ -109,15 +120,21 @@ def open_session(
         scratch = tempfile.TemporaryDirectory(prefix="onnx_ops-", ignore_cleanup_errors=True)
         source = str(Path(scratch.name, "model.onnx"))
         save(loaded, source, external_data=True)
-    kind = PythonOpSession if has_python_ops(loaded, replaced) else ort.InferenceSession
+    kind = _session_class(provider, has_python_ops(loaded, replaced))
     del loaded, replaced
     try:
-        return _start(kind, source, provider, options)
+        return _start(kind, source, provider, settings, options)
     except GraphError as error:
         raise GraphError(error.cause, node=describe(model)) from None
     finally:
         if scratch is not None:
             scratch.cleanup()
+
+
+def _session_class(provider: str, with_python_ops: bool) -> type[ort.InferenceSession]:
+    if provider == "webgpu":
+        return webgpu.SessionWithPythonOps if with_python_ops else webgpu.Session
+    return PythonOpSession if with_python_ops else ort.InferenceSession
 
 
 def _path_beside_data(path: FilePath, model: ir.Model) -> str:
@@ -138,25 +155,22 @@ def _start(
     kind: type[ort.InferenceSession],
     source: str | bytes,
     provider: str,
+    settings: dict[str, str],
     options: ort.SessionOptions,
 ) -> ort.InferenceSession:
-    wanted = PROVIDERS[device(provider)]
-    providers = list(dict.fromkeys([wanted, PROVIDERS["cpu"]]))
+    wanted = PROVIDERS[provider]
+    providers = list({wanted: settings, PROVIDERS["cpu"]: {}}.items())
     try:
         started = kind(source, options, providers=providers, enable_fallback=0)
     except Exception as error:  # onnxruntime's exceptions have no narrower base class
         if isinstance(error, OnnxOpsError):
             raise
-        if wanted != PROVIDERS["cpu"] and re.search("CUDA|CUDNN|CUBLAS", str(error)):
+        if provider == "cuda" and re.search("CUDA|CUDNN|CUBLAS", str(error)):
             raise ProviderError(f"CUDA did not start: {explain(error)}") from None
         raise GraphError(f"onnxruntime cannot load it: {explain(error)}") from None
     started.disable_fallback()
     if wanted not in started.get_providers():
-        raise ProviderError(
-            "CUDA is not active: onnxruntime has the provider, but could not load it",
-            remedy="Check that `nvidia-smi` lists a GPU, and that the CUDA and cuDNN libraries "
-            f"for onnxruntime-gpu {ort.__version__} are on the library path",
-        )
+        raise (cuda if provider == "cuda" else webgpu).inactive()
     return started
 
 

@@ -1,19 +1,23 @@
+import os
+
 import pytest
 
 from onnx_ops import runtime
 from onnx_ops.autodiff.registry import USER_LOWERINGS, USER_RULES
 from onnx_ops.graph.overrides import FOREIGN_OUTPUTS, OVERRIDDEN
 from onnx_ops.ops import OPERATORS
+from onnx_ops.providers import cuda
 from tests import corpus
 
 
 def pytest_addoption(parser):
-    parser.addoption("--provider", choices=["cpu", "cuda"], default="cpu")
+    parser.addoption("--provider", choices=list(runtime.PROVIDERS), default="cpu")
     parser.addoption("--full-corpus", action="store_true", help="also test the large real models")
     parser.addoption("--no-skips", action="store_true", help="count each skipped test as failed")
 
 
 def pytest_configure(config):
+    os.environ[cuda.TF32_VARIABLE] = "0"
     for marker in (
         "gpu: needs a GPU. Deselected unless --provider names one.",
         "large: needs a large real model. Deselected without --full-corpus.",

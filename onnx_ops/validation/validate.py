@@ -104,9 +104,9 @@ class _Validation:
                 tested.box.open(Target(tested.path, self.provider))
             except (ProviderError, RunError) as error:
                 yield Check("provider", "failed", str(error))
-                yield from self._skipped("it does not load on CUDA")
+                yield from self._skipped(f"it does not load on {runtime.TITLES[self.provider]}")
                 return
-            yield Check("provider", "passed", "CUDA is active")
+            yield Check("provider", "passed", f"{runtime.TITLES[self.provider]} is active")
         try:
             cases, findings = self._cases(given)
         except CannotGenerate as error:

@@ -71,14 +71,18 @@ def check_first_derivatives(row):
 
 
 def check_on(provider, row):
-    """The first output's gradients equal the CPU's, within what TF32 allows."""
+    """The outputs, and the first one's gradients, equal the CPU's."""
     feeds = row.feeds()
-    of, y = next(iter(float_outputs(runner(row.model())(feeds)).items()))
+    outputs = float_outputs(runner(row.model())(feeds))
+    forward = onnx_ops.session(row.model(), provider, threads=1).run(list(outputs), feeds)
+    for found, (name, expected) in zip(forward, outputs.items(), strict=True):
+        np.testing.assert_allclose(found, expected, 1e-3, 1e-4, err_msg=name, strict=True)
+    of, y = next(iter(outputs.items()))
     feeds[f"{of}_grad"] = cotangent_for(y)
-    session = onnx_ops.session(onnx_ops.gradient(row.model(), of, row.wrt), provider)
+    session = onnx_ops.session(onnx_ops.gradient(row.model(), of, row.wrt), provider, threads=1)
     found = session.run([f"{name}_grad" for name in row.wrt], feeds)
     expected = gradients_of(row, of, feeds[f"{of}_grad"])
-    _assert_same(dict(zip(row.wrt, found, strict=True)), expected, tolerance=5e-3)
+    _assert_same(dict(zip(row.wrt, found, strict=True)), expected, tolerance=1e-3)
 
 
 def _in_float64(row):

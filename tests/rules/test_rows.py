@@ -19,5 +19,5 @@ def test_gradients_match_finite_differences(row):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
-def test_cuda_agrees_with_the_cpu(row, provider):
+def test_the_gpu_agrees_with_the_cpu(row, provider):
     checks.check_on(provider, row)

@@ -51,6 +51,12 @@ def import_loaded(
         return with_origins(_Importer(Imported(source, prefix), inputs or {}).read_main())
 
 
+def import_as_stored(source: ir.Model) -> Imported:
+    """As `import_loaded`, for a model that is only to be run: nothing is asked of its weights."""
+    with setting(current_scope, MAIN), setting(name_prefix, ""):
+        return _Importer(Imported(source), {}).read_main()
+
+
 def import_function(
     function: onnx.FunctionProto, inputs: Sequence[Tensor | None], attrs: Mapping[str, ir.Attr]
 ) -> list[Tensor]:

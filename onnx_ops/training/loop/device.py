@@ -4,6 +4,7 @@ import ctypes
 import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -14,31 +15,48 @@ from onnx_ops import runtime
 from onnx_ops.autodiff.gradient import collector_paused
 from onnx_ops.errors import ProviderError
 from onnx_ops.graph.shapes.tensor_info import Array, DType
+from onnx_ops.providers.webgpu import plugin as webgpu
 
 Values = dict[str, ort.OrtValue]
 
 
 @dataclass(frozen=True)
 class Device:
-    """`name` is "cpu" or "cuda"."""
+    """`name` is a provider's. `threads` and `tf32` are as for `runtime.session`."""
 
     name: str
     threads: int | None
+    tf32: bool | None = None
     _process: int = field(default_factory=os.getpid)
 
-    def check_usable(self) -> None:
+    def turn(self) -> AbstractContextManager[object]:
+        """What a thread holds while it works on the device."""
         if self.name != "cpu" and self._process != os.getpid():
             raise ProviderError(
                 "a GPU's memory cannot be used after a fork",
                 remedy="Start the process with `spawn`, and make the Trainer there",
             )
+        return nullcontext() if self.is_thread_safe else webgpu.TURNS
+
+    @property
+    def is_thread_safe(self) -> bool:
+        return self.name != "webgpu"
+
+    @property
+    def writes_over_inputs(self) -> bool:
+        """WebGPU forbids a shader to read and write one buffer through two bindings."""
+        return self.name != "webgpu"
+
+    def holding(self, array: Array) -> ort.OrtValue:
+        """On the CPU, the value takes the array's own memory. Elsewhere it is a copy."""
+        return ort.OrtValue.ortvalue_from_numpy(array, self.name)
 
     def empty(self, shape: Sequence[int], dtype: DType) -> ort.OrtValue:
         return ort.OrtValue.ortvalue_from_shape_and_type(list(shape), dtype.type, self.name)
 
     def zeros(self, shape: Sequence[int], dtype: DType) -> ort.OrtValue:
-        # On the CPU it takes the array's memory, whose pages come only when they are first used.
-        return ort.OrtValue.ortvalue_from_numpy(np.zeros(shape, dtype), self.name)
+        # On the CPU, their pages come only when they are first used.
+        return self.holding(np.zeros(shape, dtype))
 
 
 class Session:
@@ -58,7 +76,7 @@ class Session:
             with collector_paused():
                 model = self._build()
                 self._session = runtime.open_session(
-                    model, self._device.name, options, checked=True
+                    model, self._device.name, options, checked=True, tf32=self._device.tf32
                 )
             _STARTED.add(self)
         return self._session

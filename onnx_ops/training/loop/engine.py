@@ -32,6 +32,8 @@ class Engine:
         self.stepper = runner(forward.inputs(), partial(step_outputs, graph, blocks))
         with ThreadPoolExecutor(1) as pool:  # copying leaves the interpreter free to build
             copied = pool.submit(self.state.start_from, graph.changing)
+            if not device.is_thread_safe:
+                copied.result()
             self.stepper.session.started()
             copied.result()
         self.scorer = runner(forward.inputs(), graph.scores)

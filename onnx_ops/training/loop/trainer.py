@@ -8,16 +8,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
-import numpy as np
 import onnx
 from numpy.typing import ArrayLike
 
 from onnx_ops import runtime
 from onnx_ops.autodiff.gradient import collector_paused
 from onnx_ops.data.batches import Batch
-from onnx_ops.errors import InputError, suggest
+from onnx_ops.errors import InputError
 from onnx_ops.graph.files.models import FilePath
-from onnx_ops.graph.nodes import Tensor, stored_shape
 from onnx_ops.graph.shapes.tensor_info import Array
 from onnx_ops.training.adapt.lora import LoRA
 from onnx_ops.training.adapt.saving import Saver
@@ -32,6 +30,7 @@ from onnx_ops.training.optim import optimizers
 from onnx_ops.training.optim.schedules import Schedule
 from onnx_ops.training.optim.update import OptimizerLike, UpdateConfig
 from onnx_ops.training.preparation import Preparation
+from onnx_ops.training.weights.given import checked_weights
 from onnx_ops.training.weights.parameters import Patterns
 from onnx_ops.training.weights.sources import Models, Sources
 
@@ -56,11 +55,12 @@ class Trainer:
         schedule: A factor on `lr` for each step.
         update_batch_norm: Whether BatchNorm normalises by each batch, and its statistics follow.
         accumulate: How many calls of `step` make one update.
-        provider: "cpu" or "cuda".
+        provider: "cpu", "cuda" or "webgpu".
         threads: How many the CPU uses. By default, one for each core.
         lora: Adapters to train. The model's own weights then stay frozen, except for `wrt`.
         recompute: Whether the backward pass computes activations again, which saves memory.
         precision: "int8" makes a step's frozen matrix products faster, and approximate.
+        tf32: Whether CUDA may multiply float32 with 10 bits of precision. See `session`.
 
     Attributes:
         lr: May be changed between steps.
@@ -89,6 +89,7 @@ class Trainer:
         lora: LoRA | None = None,
         recompute: bool = False,
         precision: str = "float32",
+        tf32: bool | None = None,
     ) -> None:
         self._config = UpdateConfig.of(optimizer, clip_norm, schedule)
         require_number("lr", lr)
@@ -98,9 +99,9 @@ class Trainer:
         self.batches = self.skipped_steps = self.too_short = 0
         self.gradient_norm = math.nan
         self._accumulate, self._pending = int(accumulate), 0
-        self._device, self._lock = Device(runtime.device(provider), threads), ForkSafeLock()
+        self._device, self._lock = Device(runtime.device(provider), threads, tf32), ForkSafeLock()
         arguments = Preparation(loss, of, wrt, update_batch_norm, lora, recompute, precision)
-        with collector_paused():
+        with collector_paused(), self._device.turn():
             self._sources = model if isinstance(model, Sources) else Sources(model)
             graph, adaptation = arguments.apply(self._sources.imported)
             self._engine = Engine(graph, self._config, self._device)
@@ -110,8 +111,7 @@ class Trainer:
 
     @contextmanager
     def _exclusive(self) -> Iterator[None]:
-        self._device.check_usable()
-        with self._lock:
+        with self._device.turn(), self._lock:
             yield
 
     def __reduce__(self) -> NoReturn:
@@ -206,7 +206,7 @@ class Trainer:
         They may be any of those that `weights` returns. If one is refused, nothing changes.
         """
         with self._exclusive():
-            checked = _checked_weights(arrays, self._engine.graph.changing)
+            checked = checked_weights(arrays, self._engine.graph.changing)
             with uninterrupted():
                 self._engine.state.write(checked, checked.__getitem__)
 
@@ -287,23 +287,3 @@ class Trainer:
                 self.lr, self.batches, self._pending = header.lr, header.batches, header.pending
                 self.skipped_steps, self.too_short = header.skipped_steps, header.too_short
         return header.notes
-
-
-def _checked_weights(arrays: object, weights: Mapping[str, Tensor]) -> dict[str, Array]:
-    """`arrays` by the state's keys, if they all fit `weights`."""
-    if not isinstance(arrays, Mapping):
-        raise InputError(f"weights are a dict of arrays, not a {type(arrays).__name__}")
-    checked = {}
-    for name, given in arrays.items():
-        if name not in weights:
-            remedy = suggest(str(name), weights) or "`weights()` has those that do"
-            raise InputError(f"no weight {name!r} changes in training", remedy=remedy)
-        array, shape = np.asarray(given), stored_shape(weights[name])
-        if array.shape != shape:
-            raise InputError(f"{name!r} must have the shape {[*shape]}, not {[*array.shape]}")
-        if array.dtype.kind not in "fiu" or np.isnan(array).any():
-            raise InputError(f"{name!r} must hold numbers, and no NaN")
-        if (np.isfinite(array) & (np.abs(array) > np.finfo(weights[name].dtype).max)).any():
-            raise InputError(f"{name!r} holds a number too large for {weights[name].dtype}")
-        checked[f"weight/{name}"] = array
-    return checked

@@ -1,6 +1,7 @@
 """The Trainer's second half of a step: a few small graphs, each run on one block after another."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import cache, partial
 
@@ -13,7 +14,8 @@ from onnx_ops.graph.nodes import Tensor
 from onnx_ops.graph.shapes.tensor_info import DType
 from onnx_ops.graph.writing.serialize import build_ir
 from onnx_ops.training.loop.blocks import Block, Mover, is_in_place
-from onnx_ops.training.loop.device import Device, Session, Values, bind_arrays
+from onnx_ops.training.loop.device import Device, Session, Values
+from onnx_ops.training.loop.scalars import ScalarsFirst
 from onnx_ops.training.loop.state import BlockValues, State
 from onnx_ops.training.optim.optimizers import UpdateRule
 from onnx_ops.training.optim.update import NORM_EPSILON, UpdateConfig, running_mean
@@ -32,85 +34,98 @@ class Updater:
     def __init__(self, state: State, config: UpdateConfig, device: Device) -> None:
         self._state, self._config, self._device = state, config, device
         self._session = cache(lambda build, *arguments: Session(device, partial(build, *arguments)))
-        for block in state.blocks:  # so that a fault in a user's transform shows at once
-            self._move_session(block)
+        move = cache(partial(_move_graph, device, config))
+        self._moves = {b: move(b.dtype, _extent(b), b.mover) for b in state.blocks}
+        for graph in self._moves.values():  # so that a fault in a user's transform shows at once
+            graph.session.started()
 
     def accumulate(self, measured: BlockValues) -> None:
         """Add a batch's gradients and statistics to the state's sums."""
         for block, term in measured.items():
             if (total := self._state.sums.setdefault(block, term)) is not term:
-                session = self._session(_sum_model, block.dtype, self._extent(block)).started()
-                for binding in self._bindings(session, block, {"total": total, "term": term}):
-                    session.run_with_iobinding(binding)
+                session = self._session(_sum_model, block.dtype, _extent(block)).started()
+                new = self._run(session, block, {"total": total}, {"term": term}, {})
+                self._state.sums[block] = new["total"]
 
     def apply(self, lr: float, scale: float) -> float:
         """Take a step with `scale` times the sums, if their norm is finite. Returns that norm."""
         state, limit = self._state, self._config.clip_norm
         gradients = {b: x for b, x in state.sums.items() if isinstance(b.mover, UpdateRule)}
-        norm = scale * math.sqrt(sum(map(self._squares, gradients, gradients.values())))
+        norm = scale * math.sqrt(self._squares(gradients))
         if math.isfinite(norm):
             clip = 1.0 if limit is None else min(limit / (norm + NORM_EPSILON), 1.0)
             state.steps += 1
+            alike = defaultdict(list)
             for block in state.sums:
-                self._move(block, lr, scale * clip if block in gradients else scale)
+                alike[self._moves[block]].append(block)
+            for graph, blocks in alike.items():
+                self._move(graph, blocks, lr, scale * clip if blocks[0] in gradients else scale)
         state.sums.clear()
         return norm
 
-    def _squares(self, block: Block, gradient: ort.OrtValue) -> float:
-        session, total = (
-            self._session(_squares_model, block.dtype, self._extent(block)).started(),
-            0.0,
+    def _squares(self, gradients: BlockValues) -> float:
+        """A GPU adds them up itself, as fetching each block's would make the host wait for it."""
+        on_host, running = 0.0, dict[DType, ort.OrtValue]()
+        zero = cache(partial(self._device.zeros, ()))
+        for block, gradient in gradients.items():
+            session = self._session(_squares_model, block.dtype, _extent(block)).started()
+            for binding in self._bindings(session, block, {"gradient": gradient}, {}):
+                binding.bind_ortvalue_input("before", running.get(block.dtype, zero(block.dtype)))
+                binding.bind_output("squares", self._device.name)
+                session.run_with_iobinding(binding)
+                if self._device.name == "cpu":
+                    on_host += float(binding.get_outputs()[0].numpy())
+                else:
+                    running[block.dtype] = binding.get_outputs()[0]
+        return on_host + sum(float(total.numpy()) for total in running.values())
+
+    def _move(self, graph: ScalarsFirst, blocks: list[Block], lr: float, factor: float) -> None:
+        state, session = self._state, graph.session.started()
+        scalars = graph.scalars(
+            {
+                "scalar/factor": np.array(factor, blocks[0].dtype),
+                "scalar/step": np.array(state.steps, np.float64),
+                "scalar/rate": np.array(lr, np.float32),
+            }
         )
-        for binding in self._bindings(session, block, {"gradient": gradient}):
-            binding.bind_output("squares", "cpu")
+        for block in blocks:
+            read = {"gradient": state.sums[block]}
+            state.values[block] = self._run(session, block, state.values[block], read, scalars)
+
+    def _run(
+        self, session: ort.InferenceSession, block: Block, old: Values, read: Values, fixed: Values
+    ) -> Values:
+        """The outputs `next/<name>` for the buffers `old`: those themselves, where that is safe."""
+        new = old
+        if not (self._device.writes_over_inputs and is_in_place(block.mover)):
+            new = {name: self._device.empty(block.shape, block.dtype) for name in old}
+        for binding in self._bindings(session, block, old | read, new):
+            for name, value in fixed.items():
+                binding.bind_ortvalue_input(name, value)
             session.run_with_iobinding(binding)
-            total += float(binding.get_outputs()[0].numpy())
-        return total
-
-    def _move(self, block: Block, lr: float, factor: float) -> None:
-        session, values = self._move_session(block), self._state.values[block]
-        scalars = {
-            "scalar/factor": np.array(factor, block.dtype),
-            "scalar/step": np.array(self._state.steps, np.float64),
-            "scalar/rate": np.array(lr, np.float32),
-        }
-        for binding in self._bindings(
-            session, block, values | {"gradient": self._state.sums[block]}
-        ):
-            bind_arrays(binding, scalars)
-            new = values
-            if not is_in_place(block.mover):
-                new = {kind: self._device.empty(block.shape, block.dtype) for kind in values}
-                for kind, value in new.items():
-                    binding.bind_ortvalue_output(f"next/{kind}", value)
-            session.run_with_iobinding(binding)
-            self._state.values[block] = new  # only now, or a failed run would lose the weight
-
-    def _move_session(self, block: Block) -> ort.InferenceSession:
-        arguments = (block.dtype, self._extent(block), block.mover, self._config)
-        return self._session(_move_model, *arguments).started()
-
-    def _extent(self, block: Block) -> Extent:
-        return None if is_in_place(block.mover) else block.shape
+        return new
 
     def _bindings(
-        self, session: ort.InferenceSession, block: Block, buffers: Values
+        self, session: ort.InferenceSession, block: Block, inputs: Values, outputs: Values
     ) -> Iterator[ort.IOBinding]:
-        """One for each slice of `buffers`. An output `next/<name>` goes over the input `<name>`."""
-        outputs, size = {output.name for output in session.get_outputs()}, math.prod(block.shape)
+        """One for each slice of the buffers. Those of `outputs` take `next/<name>`."""
+        size = math.prod(block.shape)
         length = (
             _SLICE_ELEMENTS if self._device.name == "cpu" and is_in_place(block.mover) else size
         )
         for start in range(0, size, max(length, 1)):
-            binding, shape = session.io_binding(), self._extent(block)
+            binding, shape = session.io_binding(), _extent(block)
             shape = (min(length, size - start),) if shape is None else shape
-            for name, buffer in buffers.items():
-                address = buffer.data_ptr() + start * block.dtype.itemsize
-                place = (self._device.name, 0, block.dtype.type, list(shape), address)
-                binding.bind_input(name, *place)
-                if f"next/{name}" in outputs:
-                    binding.bind_output(f"next/{name}", *place)
+            kind, offset = (self._device.name, 0, block.dtype.type), start * block.dtype.itemsize
+            for name, buffer in inputs.items():
+                binding.bind_input(name, *kind, list(shape), buffer.data_ptr() + offset)
+            for name, buffer in outputs.items():
+                binding.bind_output(f"next/{name}", *kind, list(shape), buffer.data_ptr() + offset)
             yield binding
+
+
+def _extent(block: Block) -> Extent:
+    return None if is_in_place(block.mover) else block.shape
 
 
 def _inputs(dtype: DType, extent: Extent, *names: str) -> dict[str, Tensor]:
@@ -125,10 +140,14 @@ def _sum_model(dtype: DType, extent: Extent) -> ir.Model:
 
 def _squares_model(dtype: DType, extent: Extent) -> ir.Model:
     (gradient,) = _inputs(dtype, extent, "gradient").values()
-    return build_ir([gradient], {"squares": op.ReduceSumSquare(gradient, keepdims=0)})
+    before = input("before", dtype, [])
+    squares = before + op.ReduceSumSquare(gradient, keepdims=0)
+    return build_ir([gradient, before], {"squares": squares})
 
 
-def _move_model(dtype: DType, extent: Extent, mover: Mover, config: UpdateConfig) -> ir.Model:
+def _move_graph(
+    device: Device, config: UpdateConfig, dtype: DType, extent: Extent, mover: Mover
+) -> ScalarsFirst:
     slot_names = mover.slots if isinstance(mover, UpdateRule) else ()
     buffers = _inputs(dtype, extent, "weight", "gradient", *slot_names)
     factor, step = input("scalar/factor", dtype, []), input("scalar/step", np.float64, [])
@@ -139,4 +158,4 @@ def _move_model(dtype: DType, extent: Extent, mover: Mover, config: UpdateConfig
     else:
         weight = running_mean(weight, measured, mover)
     outputs = {f"next/{kind}": value for kind, value in {"weight": weight, **slots}.items()}
-    return build_ir([*buffers.values(), factor, step, rate], outputs)
+    return ScalarsFirst(device, [factor, step, rate], [*buffers.values()], outputs)

@@ -12,7 +12,6 @@ import numpy as np
 
 from onnx_ops.graph.files.checks import label
 from onnx_ops.validation.checks.differences import (
-    FLOAT16,
     FLOAT32,
     FLOAT64,
     Precision,
@@ -43,8 +42,8 @@ def check_numpy(tested: ModelUnderTest, case: Case, reference: Arrays | None) ->
 def check_cuda(tested: ModelUnderTest, case: Case, provider: str) -> Check:
     """`case` holds the CPU's outputs."""
     on_device = replace(case, outputs=tested.run(case.feeds, provider))
-    about = Check("cuda", "passed", "the CPU, allowing for TF32")
-    return _compare(tested, on_device, case.outputs, about, provider, FLOAT16)
+    about = Check("webgpu" if provider == "webgpu" else "cuda", "passed", "the CPU")
+    return _compare(tested, on_device, case.outputs, about, provider)
 
 
 def check_expected(case: Case) -> Check:

@@ -49,7 +49,7 @@ class Service:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         if target.profile is not None:
             options.enable_profiling, options.profile_file_prefix = True, target.profile
-        self._session = runtime.open_session(target.path, target.provider, options)
+        self._session = runtime.open_session(target.path, target.provider, options, tf32=False)
         self._target = target
 
     def run(self, feeds: dict[str, Any]) -> dict[str, Any]:
@@ -57,11 +57,11 @@ class Service:
         return dict(zip(names, self._session.run(names, feeds), strict=True))
 
     def placement(self) -> dict[str, tuple[str, str]]:
-        """The operator and the provider of each node that has run, by the node's name."""
+        """The operator and the provider of each node that has run, by a key for the node."""
         events = json.loads(Path(self._session.end_profiling()).read_bytes())
         self.close()
         return {
-            event["name"].removesuffix("_kernel_time"): (args["op_name"], args["provider"])
+            f"{event['name']}/{args['node_index']}": (args["op_name"], args["provider"])
             for event in events
             if "provider" in (args := event.get("args", {}))
         }
