@@ -12,7 +12,7 @@ from typing import Annotated, Any
 
 import typer
 
-from onnx_ops.cli import models, operators, params, precision, training, validation
+from onnx_ops.cli import models, operators, params, precision, state, training, validation
 from onnx_ops.cli.common import UNUSABLE, complain, say
 from onnx_ops.errors import OnnxOpsError
 
@@ -23,6 +23,7 @@ app.command("params")(params.params)
 app.command("grad")(models.grad)
 app.command("validate")(validation.validate)
 app.command("train-step")(training.train_step)
+app.command("apply-state")(state.apply_state)
 app.command("train")(training.train)
 app.command("to-float32")(precision.to_float32)
 app.command("dequantize")(precision.dequantize)

@@ -20,15 +20,20 @@ if TYPE_CHECKING:
     import onnx_ir as ir
 
 FAILED, UNUSABLE = 1, 2
+_PROVIDERS = "cpu|cuda|webgpu"
 
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx file. It is not changed.")]
 Output = Annotated[Path, typer.Option("-o", "--output", metavar="FILE", help="The file to write.")]
 Provider = Annotated[
-    str, typer.Option(metavar="cpu|cuda", help="Where to run. It never falls back in silence.")
+    str, typer.Option(metavar=_PROVIDERS, help="Where to run. It never falls back in silence.")
 ]
 LoadOn = Annotated[
     str | None,
-    typer.Option("--provider", metavar="cpu|cuda", help="Write it only if it loads there."),
+    typer.Option(
+        "--provider",
+        metavar=_PROVIDERS,
+        help="Write it only if it loads there. For webgpu, write the form that browsers run.",
+    ),
 ]
 Plugins = Annotated[
     list[str] | None,
@@ -91,11 +96,15 @@ def about(path: Path) -> Iterator[None]:
 
 
 def write_model(model: "onnx.ModelProto | ir.Model", path: Path, provider: str | None) -> None:
-    from onnx_ops.graph.files.models import save
+    """For WebGPU, the model need not load here: it may be for a browser on another machine."""
+    from onnx_ops.graph.files.models import load, save
 
     if provider is not None:
-        from onnx_ops.runtime import session
+        from onnx_ops.providers.webgpu.browser import for_browser
+        from onnx_ops.runtime import provider_name, session
 
+        if provider_name(provider) == "webgpu":
+            model, provider = for_browser(load(model)), "cpu"
         session(model, provider)
     save(model, path)
 

@@ -22,6 +22,8 @@ class Scope:
 MAIN = Scope()
 current_scope = ContextVar("scope", default=MAIN)
 name_prefix = ContextVar("name_prefix", default="")
+# False while a graph is built for a runtime that has no float64.
+has_float64 = ContextVar("has_float64", default=True)
 
 
 @contextmanager

@@ -48,15 +48,15 @@ def to_float32_ir(model: ModelLike) -> ir.Model:
     return widen(loaded)
 
 
-def widen(model: ir.Model) -> ir.Model:
-    """`model` itself, changed to float32."""
-    replace_tensors(model, lambda data: WidenedTensor(data) if data.dtype in HALF else data)
+def widen(model: ir.Model, types: Collection[ir.DataType] = HALF) -> ir.Model:
+    """`model` itself, changed to float32 wherever it has one of `types`."""
+    replace_tensors(model, lambda data: WidenedTensor(data) if data.dtype in types else data)
     for graph in _graphs(model):
         for value in _values(graph):
-            if value.dtype in HALF:
+            if value.dtype in types:
                 value.type = _widened_type(value.type)
         for node in graph:
-            for name in _attributes_naming(node, HALF):
+            for name in _attributes_naming(node, types):
                 node.attributes[name] = ir.AttrInt64(name, ir.DataType.FLOAT)
     return model
 

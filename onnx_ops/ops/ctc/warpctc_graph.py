@@ -2,12 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from onnx_ops.graph import Size, Tensor, arange, as_tensor, cond, op, vector
 from onnx_ops.graph.control import Results, as_list
 from onnx_ops.graph.helpers import assume_shape, full, sum_maybe_empty
+from onnx_ops.graph.scopes import has_float64
 from onnx_ops.ops.ctc.warpctc_linear import BLOCK, Attempt, scaled_by_column, scaled_by_state
 from onnx_ops.ops.ctc.warpctc_recursion import LOG_ZERO, in_log_domain, previous_rows
 from onnx_ops.ops.log_softmax import log_softmax_nodes
@@ -41,6 +44,10 @@ class _Fold:
         """`[half, 2B + 1, width]` from `[T, B, width]`."""
         steps, batch, width = values.sizes()
         return ragged.take(values.reshape(steps * batch, width), self.frames, padding)
+
+
+def _sum_type() -> type[np.floating[Any]]:
+    return np.float64 if has_float64.get() else np.float32
 
 
 def _mirrored(rows: Tensor) -> Tensor:
@@ -83,7 +90,7 @@ def ctc(
     fold = _fold(classes, label_lengths, frames, steps, blank)
 
     def nothing() -> list[Tensor]:
-        return [full([batch], 0, np.float64), full(op.Shape(logits), 0, logits.dtype)]
+        return [full([batch], 0, _sum_type()), full(op.Shape(logits), 0, logits.dtype)]
 
     loss, gradient = cond(
         ragged.longest(frames) > 0,
@@ -164,7 +171,7 @@ def _loss_and_gradient(
 def _align(
     fold: _Fold, table: Tensor, slots: Tensor, blank_slot: Tensor, log_table: Callable[[], Tensor]
 ) -> tuple[Tensor, Tensor]:
-    """The float64 loss `[B]`, and the labels' posteriors `[2B, half, rows]`.
+    """The loss `[B]` in the type of the sums, and the labels' posteriors `[2B, half, rows]`.
 
     `table` holds probabilities, and `slots` says where it has each row's class.
     """
@@ -194,8 +201,8 @@ def _align(
         return posteriors.reshape(fold.half * rows, count).transpose(1, 0)
 
     def exactly() -> list[Tensor]:
-        logs = op.Max(log_table().astype(np.float64), LOG_ZERO)
-        in_padding = (~is_frame).astype(np.float64).unsqueeze(2) * LOG_ZERO
+        logs = op.Max(log_table().astype(_sum_type()), LOG_ZERO)
+        in_padding = (~is_frame).astype(logs.dtype).unsqueeze(2) * LOG_ZERO
         emissions = by_row(logs + in_padding, 1)[0]
         shares, posteriors = in_log_domain(
             emissions, logs[:, :-1, blank_slot], fold.skips, fold.start, dtype
@@ -212,11 +219,17 @@ def _align(
         return cond(trusted, lambda: [shares + log_blanks, by_column(posteriors)], otherwise)
 
     shared = (frames, fold.skips, fold.start)
-    shares, posteriors = attempt(
-        usable & (fold.half <= _SHORT),
-        lambda: scaled_by_column(*shared, dtype),
-        lambda: attempt(usable, lambda: scaled_by_state(*shared, fold.is_label, dtype), exactly),
-    )
+
+    def fastest_that_holds() -> list[Tensor]:
+        by_state = partial(scaled_by_state, *shared, fold.is_label, dtype)
+        return attempt(
+            usable & (fold.half <= _SHORT),
+            partial(scaled_by_column, *shared, dtype),
+            partial(attempt, usable, by_state, exactly),
+        )
+
+    # The linear domain needs float64's range.
+    shares, posteriors = fastest_that_holds() if has_float64.get() else exactly()
     # Rounding can leave a certain label with a probability just above 1.
     loss = op.Max(0.0 - shares.reshape(2, op.Div(count, 2)).sum(0), 0.0)
     return loss, posteriors.reshape(count, fold.half, rows)

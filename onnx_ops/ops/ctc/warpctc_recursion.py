@@ -13,8 +13,6 @@ emit nothing. The blanks' posterior is what the labels leave over, so it is neve
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
-
 from onnx_ops.graph import Tensor, arange, op, scan, zeros_like
 from onnx_ops.graph.helpers import assume_shape
 from onnx_ops.graph.shapes.tensor_info import DType
@@ -79,33 +77,38 @@ def in_log_domain(
 ) -> tuple[Tensor, Tensor]:
     """Each column's share of the log total, and the posteriors. Slow, but right for any input.
 
-    `emissions[frames, rows, 2B]` and `blank_emissions[frames, 2B]` are float64 log-probabilities.
+    `emissions[frames, rows, 2B]` and `blank_emissions[frames, 2B]` are log-probabilities, in the
+    type that the sums are to have. Each frame's largest weight is taken out of its column, or
+    float32 would round the posteriors by 1e-3 after some hundred frames.
     """
+    wide = emissions.dtype
 
     def plus(a: Tensor, b: Tensor) -> Tensor:
         # The correction lies between 0 and log 2, so it needs no more precision than the result.
         gap = op.Max(-abs(a - b), -50.0).astype(dtype)
-        return op.Max(a, b) + op.Log(1 + op.Exp(gap)).astype(np.float64)
+        return op.Max(a, b) + op.Log(1 + op.Exp(gap)).astype(wide)
 
     def log_of(flags: Tensor) -> Tensor:
-        return (~flags).astype(np.float64) * LOG_ZERO
+        return (~flags).astype(wide) * LOG_ZERO
 
     inward = Chain(previous_rows(start), log_of(skips), plus, Tensor.__add__)
     outward = inward.outward()
 
     def go_in(labels: Tensor, blanks: Tensor, frame: Tensor, blank: Tensor) -> list[Tensor]:
         arrivals, blanks = inward.advance(labels, blanks)
-        return [arrivals + frame, blanks + blank, arrivals]
+        labels, blanks = arrivals + frame, blanks + blank
+        peak = op.Max(labels, blanks).max(0)
+        return [labels - peak, blanks - peak, peak, arrivals]
 
     def go_out(labels: Tensor, blanks: Tensor, *per_frame: Tensor) -> list[Tensor]:
-        frame, blank, stored = per_frame
+        frame, blank, peak, stored = per_frame
         arrivals, blanks = outward.advance(labels, blanks)
-        labels = arrivals + frame
-        return [labels, blanks + blank, op.Exp(op.Clip(stored + labels, -60.0, 0.0).astype(dtype))]
+        labels, blanks = arrivals + (frame - peak), blanks + (blank - peak)
+        return [labels, blanks, op.Exp(op.Clip(stored + labels, -60.0, 0.0).astype(dtype))]
 
     first = [zeros_like(log_of(start)) + LOG_ZERO, log_of(start)]
-    labels, blanks, stored = scan(go_in, first, [emissions, blank_emissions])
+    labels, blanks, *stored = scan(go_in, first, [emissions, blank_emissions])
     total = log_sum(inward.crossings(labels, blanks))
     turned = [across(labels) - total, across(blanks) - total]
-    *_, posteriors = scan(go_out, turned, [emissions, blank_emissions, stored], reverse=True)
-    return total / 2, posteriors
+    *_, posteriors = scan(go_out, turned, [emissions, blank_emissions, *stored], reverse=True)
+    return stored[0].sum(0) + total / 2, posteriors
