@@ -1,0 +1,88 @@
+"""A Hugging Face tokenizer.json, with the settings and the chat template beside it."""
+
+from pathlib import Path
+from typing import Any
+
+from onnx_ops.data.text_files import lines_of, read_settings
+from onnx_ops.errors import InputError, needing_extra
+
+_USUAL_TOKENS = {"eos": ("<|endoftext|>", "</s>", "<eos>"), "pad": ("[PAD]", "<pad>")}
+# transformers writes 1e30 for a length without a limit.
+_LONGEST_LIMIT = 10**7
+
+
+class Tokenizer:
+    """`limit` is the most tokens that its files allow a text, if they say."""
+
+    def __init__(self, path: Path) -> None:
+        with needing_extra("text", "reading text"):
+            import tokenizers
+        self.path, text = path, "".join(lines_of(path))
+        try:
+            self._tokenizer = tokenizers.Tokenizer.from_str(text)
+        except Exception as error:  # it raises no narrower class
+            cause = f"it is not a tokenizer.json of the tokenizers library ({error!s:.100})"
+            raise InputError(cause, node=str(path)) from error
+        self._settings = settings_beside(path)
+        limits = [(self._tokenizer.truncation or {}).get("max_length")]
+        limits.append(self._settings.get("model_max_length"))
+        self.limit = min(
+            (x for x in limits if isinstance(x, int) and x < _LONGEST_LIMIT), default=None
+        )
+        self._padding = self._tokenizer.padding or {}
+        self._tokenizer.no_padding()
+        self._tokenizer.no_truncation()
+
+    def __len__(self) -> int:
+        return int(self._tokenizer.get_vocab_size())
+
+    def encode(self, text: str, second: str | None = None, *, special: bool = True) -> Any:
+        """An `Encoding`. With `special`, it has the tokens that the model expects around a text."""
+        try:
+            return self._tokenizer.encode(text, second, add_special_tokens=special)
+        except Exception as error:  # such as half of a surrogate pair, which JSON can spell
+            raise InputError(f"the tokenizer cannot read its text ({error!s:.100})") from error
+
+    def truncate(self, length: int) -> None:
+        """From now on cut longer texts, but keep the special tokens at their ends."""
+        if length <= self._tokenizer.num_special_tokens_to_add(True):
+            raise InputError(f"a length of {length} tokens leaves no room for a text")
+        self._tokenizer.enable_truncation(length)
+
+    def special_id(self, role: str) -> int | None:
+        """The id of the token `eos` or `pad`."""
+        named = self.special_tokens.get(f"{role}_token")
+        ids = map(self._tokenizer.token_to_id, [named] if named else _USUAL_TOKENS[role])
+        return next((x for x in ids if x is not None), self._padding.get(f"{role}_id"))
+
+    @property
+    def special_tokens(self) -> dict[str, str]:
+        return special_tokens(self._settings)
+
+    def chat_template(self) -> str:
+        if (file := self.path.with_name("chat_template.jinja")).is_file():
+            return "".join(lines_of(file))
+        template = self._settings.get("chat_template")
+        if isinstance(template, list):
+            named = {x.get("name"): x.get("template") for x in template if isinstance(x, dict)}
+            template = named.get("default")
+        if not isinstance(template, str):
+            raise InputError(
+                "there is no chat template beside it",
+                node=str(self.path),
+                remedy="Put the model's chat_template.jinja or tokenizer_config.json there",
+            )
+        return template
+
+
+def settings_beside(path: Path) -> dict[str, Any]:
+    """What transformers has saved of a tokenizer beside its file `path`."""
+    names = "special_tokens_map.json", "chat_template.json", "tokenizer_config.json"
+    files = filter(Path.is_file, map(path.with_name, names))
+    return {k: v for file in files for k, v in read_settings(file).items() if v is not None}
+
+
+def special_tokens(settings: dict[str, Any]) -> dict[str, str]:
+    """`bos_token`, `eos_token` and their like."""
+    tokens = {k: x.get("content") if isinstance(x, dict) else x for k, x in settings.items()}
+    return {k: x for k, x in tokens.items() if k.endswith("_token") and isinstance(x, str)}
