@@ -1,4 +1,7 @@
-"""Fine-tune a PaddleOCR recogniser on label lists of `path<TAB>text` rows."""
+"""Fine-tune a PaddleOCR recogniser on label lists of `path<TAB>text` rows.
+
+`onnx-ops train` does the same, with checkpoints. This program shows the loop behind it.
+"""
 
 import argparse
 import os
@@ -6,15 +9,11 @@ import sys
 import warnings
 from pathlib import Path
 
-import onnx_ir as ir
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 import onnx_ops
-from export.text_lines import Batcher, Line, class_ids, read_lines, read_rows
-from onnx_ops import InputError, graph
-
-CLIP_NORM = 5.0
+from onnx_ops import InputError
 
 
 def parse(arguments: list[str] | None) -> argparse.Namespace:
@@ -43,47 +42,6 @@ def positive(text: str) -> int:
     return number
 
 
-def fixed_sizes(value: ir.Value) -> list[int | None]:
-    return [size if isinstance(size, int) and size > 0 else None for size in value.shape or ()]
-
-
-def read_data(options: argparse.Namespace) -> tuple[Batcher, list[Line], list[Line]]:
-    model = graph.load(options.model)
-    inputs = [x for x in model.graph.inputs if x.const_value is None]
-    sizes = fixed_sizes(inputs[0]) if len(inputs) == 1 else []
-    scores = fixed_sizes(model.graph.outputs[0])
-    if len(sizes) != 4 or sizes[1] not in (None, 1, 3) or len(scores) not in (0, 3):
-        cause = "a recogniser takes one batch of images, and returns scores for each frame"
-        raise InputError(cause, node=str(options.model))
-    if options.dict is not None:
-        characters = read_rows(options.dict)
-    elif "character" in model.metadata_props:
-        characters = model.metadata_props["character"].replace("\r\n", "\n").split("\n")
-    else:
-        remedy = "Pass the dictionary that it was trained with, as --dict"
-        raise InputError("its metadata lists no characters", node=str(options.model), remedy=remedy)
-    ids = class_ids(characters, scores[-1] if scores else None)
-    batch, channels, height, width = sizes
-    if batch not in (None, 1):
-        raise InputError(f"it takes only batches of {batch}", remedy="Export a dynamic batch axis")
-    batcher = Batcher(
-        str(inputs[0].name),
-        channels or 3,
-        height or options.height,
-        width,
-        batch or options.batch_size,
-    )
-    lists, problems = [], []
-    for path in (options.train, options.test):
-        try:
-            lists.append(read_lines(path, ids, options.images))
-        except InputError as error:
-            problems.append(str(error))
-    if problems:
-        raise InputError("\n".join(problems))
-    return batcher, lists[0], lists[1]
-
-
 def check_output(options: argparse.Namespace) -> None:
     output = options.output
     sources = filter(None, [options.model, options.train, options.test, options.dict])
@@ -95,24 +53,35 @@ def check_output(options: argparse.Namespace) -> None:
 
 def fine_tune(options: argparse.Namespace) -> None:
     check_output(options)
-    batcher, train, test = read_data(options)
-    trainer = onnx_ops.Trainer(
+    job = onnx_ops.read_job(
         options.model,
-        loss=onnx_ops.Loss("ctc", layout="batch-first"),
+        options.train,
+        eval_data=options.test,
+        batch_size=options.batch_size,
+        root=options.images,
+        dictionary=options.dict,
+        height=options.height,
+    )
+    print("\n".join(job.notes))
+    test = job.held_out
+    assert test is not None
+    trainer = onnx_ops.Trainer(
+        job.model,
+        loss=job.loss,
         lr=options.lr,
-        clip_norm=CLIP_NORM,
-        wrt=options.wrt,
+        clip_norm=job.defaults.clip_norm,
+        wrt=job.recipe(options.wrt).wrt,
         schedule=onnx_ops.Schedule(warmup_steps=options.steps // 20, total_steps=options.steps),
         provider=options.provider,
         threads=options.threads,
     )
 
     def report(when: str) -> None:
-        rate = trainer.evaluate(batcher.in_order(test))["error_rate"]
+        rate = trainer.evaluate(test.in_order())["error_rate"]
         print(f"Character error rate {when}: {rate:.2%} on {len(test)} lines", flush=True)
 
     report("before")
-    batches = batcher.shuffled(train, abs(options.seed))
+    batches = job.training.shuffled(abs(options.seed))
     columns = [*Progress.get_default_columns(), MofNCompleteColumn()]
     with Progress(*columns, console=Console(stderr=True), refresh_per_second=2) as progress:
         task = progress.add_task("", total=options.steps)

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from onnx_ops.training.adapt.lora import LoRA as LoRA
     from onnx_ops.training.decoding import append_decoder as append_decoder
     from onnx_ops.training.gradient import gradient as gradient
+    from onnx_ops.training.jobs.reading import read_job as read_job
     from onnx_ops.training.loop.trainer import Trainer as Trainer
     from onnx_ops.training.losses.loss import Loss as Loss
     from onnx_ops.training.optim.optimizers import Optimizer as Optimizer
@@ -59,6 +60,7 @@ _HOMES = {
     "operator": "ops.framework.definition",
     "parameters": "training.weights.listing",
     "replace_head": "training.adapt.heads",
+    "read_job": "training.jobs.reading",
     "save": "graph.files.models",
     "session": "runtime",
     "set_characters": "training.adapt.characters",

@@ -12,7 +12,17 @@ from typing import Annotated, Any
 
 import typer
 
-from onnx_ops.cli import models, operators, params, precision, state, training, validation
+from onnx_ops.cli import (
+    evaluation,
+    fine_tuning,
+    models,
+    operators,
+    params,
+    precision,
+    state,
+    training,
+    validation,
+)
 from onnx_ops.cli.common import UNUSABLE, complain, say
 from onnx_ops.errors import OnnxOpsError
 
@@ -24,7 +34,8 @@ app.command("grad")(models.grad)
 app.command("validate")(validation.validate)
 app.command("train-step")(training.train_step)
 app.command("apply-state")(state.apply_state)
-app.command("train")(training.train)
+app.command("train")(fine_tuning.train)
+app.command("eval")(evaluation.evaluate)
 app.command("to-float32")(precision.to_float32)
 app.command("dequantize")(precision.dequantize)
 

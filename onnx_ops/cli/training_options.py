@@ -1,7 +1,7 @@
 """The options of losses and optimisers, each declared once for all the commands that take it."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, is_dataclass
 from functools import wraps
 from typing import TYPE_CHECKING, Annotated, Any
@@ -81,8 +81,15 @@ class LossOptions:
     delta: Annotated[float, typer.Option(help="huber: where the parabola becomes a line.")] = 1.0
     smooth: Annotated[float, typer.Option(help="dice: added above and below the fraction.")] = 1.0
 
+    def _given(self) -> dict[str, Any]:
+        given = {f.name: x for f in fields(self) if (x := getattr(self, f.name)) != f.default}
+        if self.class_weights is not None:
+            texts = self.class_weights.replace(",", " ").split()
+            given["class_weights"] = [_number(text, "--class-weights") for text in texts]
+        return given
+
     def refuse(self, reason: str) -> None:
-        if given := [f.name for f in fields(self) if getattr(self, f.name) != f.default]:
+        if given := list(self._given()):
             raise InputError(f"--{given[0].replace('_', '-')} has no use {reason}")
 
     def loss(self, name: str) -> "LossLike":
@@ -92,11 +99,11 @@ class LossOptions:
         if name not in LOSSES and callable(function := plugin_attribute(name)):
             self.refuse(f"with the function {name}")
             return function  # type: ignore[no-any-return]
-        options = dict(vars(self))
-        if self.class_weights is not None:
-            texts = self.class_weights.replace(",", " ").split()
-            options["class_weights"] = [_number(text, "--class-weights") for text in texts]
-        return Loss(name, **options)
+        return Loss(name, **self._given())
+
+    def arguments(self, name: str | None) -> dict[str, Any]:
+        """For `read_job`, which concludes the loss if it has no `name`."""
+        return {"loss_options": self._given()} if name is None else {"loss": self.loss(name)}
 
 
 @dataclass(frozen=True)
@@ -106,7 +113,13 @@ class UpdateOptions:
     optimizer: Annotated[str, typer.Option(metavar="sgd|adam|adamw", help="The optimiser.")] = (
         "adamw"
     )
-    lr: Annotated[float, typer.Option(help="The learning rate.")] = 1e-3
+    lr: Annotated[
+        float,
+        typer.Option(
+            show_default=False,
+            help="The learning rate. Default: 0.001, or in `train` what suits the data.",
+        ),
+    ] = 1e-3
     weight_decay: Annotated[float | None, typer.Option(help="Default: 0.01 for adamw, else 0.")] = (
         None
     )
@@ -131,10 +144,13 @@ class UpdateOptions:
         ),
     ] = False
 
-    def chosen_optimizer(self) -> "Optimizer":
+    def chosen_optimizer(
+        self, usual: Mapping[str, Mapping[str, float]] | None = None
+    ) -> "Optimizer":
+        """The flags' groups come after the `usual` ones, and so overrule them."""
         from onnx_ops.training.optim.optimizers import Optimizer
 
-        groups: dict[str, dict[str, float]] = {}
+        groups = {pattern: dict(options) for pattern, options in (usual or {}).items()}
         for text in self.group or ():
             pattern, _, assignment = text.rpartition(":")
             option, equals, value = assignment.partition("=")

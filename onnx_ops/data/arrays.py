@@ -1,87 +1,53 @@
-"""Samples from an .npz file, in batches whose order depends only on a seed."""
-
-from __future__ import annotations
+"""Samples from an .npz file, which has one array for each input."""
 
 import hashlib
-import itertools
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import replace
 
-import numpy as np
 import onnx_ir as ir
 
 from onnx_ops.data.batches import BatchFormat
+from onnx_ops.data.dataset import Arrays, Samples
 from onnx_ops.errors import InputError
-from onnx_ops.graph.files.arrays import read_npz
-from onnx_ops.graph.files.models import FilePath
 from onnx_ops.graph.shapes.symbols import BATCH_NAME
 from onnx_ops.graph.shapes.tensor_info import Array
 
-_DEFAULT_BATCH_SIZE = 32
+
+def conformed_arrays(arrays: Mapping[str, Array], wanted: BatchFormat, source: str) -> Arrays:
+    """`arrays` in the types of `wanted`. They may hold any number of samples."""
+    axes = _sample_axes(wanted)
+    freed = [_any_batch_size(x, axes.get(str(x.name))) for x in wanted.inputs]
+    return replace(wanted, inputs=freed).conformed(arrays, source)
 
 
-@dataclass(frozen=True)
-class Dataset:
-    """`axes` gives the axis of the samples in each array. Other arrays go whole into each batch.
+def array_samples(arrays: Arrays, wanted: BatchFormat) -> Samples:
+    """Each array is cut along its input's batch axis. A scalar goes whole into each batch."""
+    axes = {n: axis for n, axis in _sample_axes(wanted).items() if n in arrays and arrays[n].ndim}
+    counts = {name: arrays[name].shape[axis] for name, axis in axes.items()}
+    if len(set(counts.values())) > 1:
+        listed = ", ".join(f"{name!r} has {count}" for name, count in counts.items())
+        raise InputError(f"the numbers of samples differ: {listed}")
+    if not any(counts.values()):
+        raise InputError("it has no samples")
 
-    `fixed` says that the model takes only batches of just `batch_size`.
-    """
+    def read(rows: Array, _: int) -> Arrays:
+        return arrays | {name: arrays[name].take(rows, axis) for name, axis in axes.items()}
 
-    arrays: dict[str, Array]
-    axes: dict[str, int]
-    rows: Array
-    batch_size: int
-    fixed: bool
+    digest = hashlib.sha256()
+    for name in sorted(arrays):
+        digest.update(arrays[name].data)
+    return Samples(max(counts.values()), read, digest.hexdigest())
 
-    @staticmethod
-    def read(path: FilePath, wanted: BatchFormat, batch_size: int | None) -> Dataset:
-        inputs = wanted.inputs
-        axes = {str(x.name): _sample_axis(x) for x in inputs if x.shape is None or len(x.shape)}
-        freed = [_any_batch_size(x, axes.get(str(x.name))) for x in inputs]
-        arrays = replace(wanted, inputs=freed).conformed(read_npz(path), str(path))
-        axes = {name: axis for name, axis in axes.items() if name in arrays and arrays[name].ndim}
-        counts = {name: arrays[name].shape[axis] for name, axis in axes.items()}
-        if len(set(counts.values())) > 1:
-            listed = ", ".join(f"{name!r} has {count}" for name, count in counts.items())
-            raise InputError(f"the numbers of samples differ: {listed}", node=str(path))
-        if not any(counts.values()):
-            raise InputError("it has no samples", node=str(path))
-        sizes = (x.shape[axes[x.name]] for x in inputs if x.name in axes and x.shape is not None)
-        fixed = next((size for size in sizes if isinstance(size, int)), None)
-        if fixed is not None and batch_size not in (None, fixed):
-            raise InputError(f"the model takes only batches of {fixed}, not {batch_size}")
-        rows = np.arange(max(counts.values()))
-        size = fixed or batch_size or _DEFAULT_BATCH_SIZE
-        return Dataset(arrays, axes, rows, size, fixed is not None)
 
-    @property
-    def batches_per_epoch(self) -> int:
-        whole, rest = divmod(len(self.rows), self.batch_size)
-        return whole + (rest > 0 and not self.fixed)
+def fixed_batch_size(wanted: BatchFormat) -> int | None:
+    """The only number of samples that the inputs take, if there is one."""
+    axes = _sample_axes(wanted)
+    sizes = (x.shape[axes[x.name]] for x in wanted.inputs if x.name in axes and x.shape is not None)
+    return next((size for size in sizes if isinstance(size, int)), None)
 
-    def split(self, fraction: float, seed: int) -> tuple[Dataset, Dataset]:
-        """The samples to train on, and the `fraction` of them that is held out."""
-        rows = np.random.default_rng(seed).permutation(self.rows)
-        held = max(round(fraction * len(rows)), self.batch_size if self.fixed else 1)
-        return replace(self, rows=rows[held:]), replace(self, rows=np.sort(rows[:held]))
 
-    def in_order(self, first: int = 0) -> Iterator[dict[str, Array]]:
-        for index in range(first, self.batches_per_epoch):
-            rows = self.rows[index * self.batch_size :][: self.batch_size]
-            yield self.arrays | {n: self.arrays[n].take(rows, a) for n, a in self.axes.items()}
-
-    def shuffled(self, seed: int, done: int) -> Iterator[dict[str, Array]]:
-        """Batches without end, leaving out the first `done`."""
-        first_epoch, first = divmod(done, self.batches_per_epoch)
-        for epoch in itertools.count(first_epoch):
-            rows = np.random.default_rng([seed, epoch + 1]).permutation(self.rows)
-            yield from replace(self, rows=rows).in_order(first if epoch == first_epoch else 0)
-
-    def digest(self) -> str:
-        digest = hashlib.sha256()
-        for name in sorted(self.arrays):
-            digest.update(self.arrays[name].data)
-        return digest.hexdigest()
+def _sample_axes(wanted: BatchFormat) -> dict[str, int]:
+    return {str(x.name): _sample_axis(x) for x in wanted.inputs if x.shape is None or len(x.shape)}
 
 
 def _sample_axis(value: ir.Value) -> int:

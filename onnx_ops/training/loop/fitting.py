@@ -1,74 +1,135 @@
 """A run of many steps over a data set, which can stop at any moment and resume."""
 
 import errno
+import math
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-import numpy as np
-
-from onnx_ops.data.arrays import Dataset
+from onnx_ops.data.dataset import Dataset
+from onnx_ops.data.model_folder import Destination
 from onnx_ops.errors import InputError
-from onnx_ops.graph.files.atomic import atomic_write
 from onnx_ops.training.loop import checkpoints
+from onnx_ops.training.loop.history import Best, Scored, since_the_best
+from onnx_ops.training.loop.logs import Event
 from onnx_ops.training.loop.trainer import Trainer
 
 _SECONDS_BETWEEN_CHECKPOINTS = 60
 
 
+@dataclass(frozen=True)
+class Plan:
+    """A run of `batches`, in the order of `seed`. The other counts are of batches too.
+
+    With `keep_best`, the weights that scored best are the result. With a `patience`, the run ends
+    once that many scores have followed the best. Without `checkpoint_every`, time decides.
+    """
+
+    batches: int
+    seed: int
+    score_every: int
+    checkpoint: Path
+    checkpoint_every: int | None = None
+    keep_best: bool = False
+    patience: int | None = None
+
+
 @dataclass
 class Run:
-    """`order` holds each setting that the order of the batches depends on, by its name.
+    """It prints nothing: each of `listeners` gets every event, as the log has it.
 
-    `saved_batches` is how many batches the checkpoint holds.
+    `order` holds each setting that the batches depend on, by its name. `saved_batches` is how many
+    batches the checkpoint holds.
     """
 
     trainer: Trainer
     data: Dataset
-    seed: int
-    batches: int
-    checkpoint: Path
+    held_out: Dataset | None
+    plan: Plan
     order: dict[str, object]
+    listeners: list[Callable[[Event], None]] = field(default_factory=list)
     losses: list[float] = field(default_factory=list)
+    history: list[Scored] = field(default_factory=list)
+    best: Best | None = None
     saved_batches: int = 0
     _has_warned: bool = False
 
+    @property
+    def _best_path(self) -> Path:
+        return Best.path_beside(self.plan.checkpoint)
+
+    @property
+    def _held_out_digest(self) -> str | None:
+        return None if self.held_out is None else self.held_out.samples.digest
+
     def resume(self) -> None:
+        with checkpoints.reading(self.plan.checkpoint) as reader:
+            notes = reader.header.notes
+            for name, value in self.order.items():
+                if notes.get(name) != value:
+                    raise InputError(f"its run had another {name}, so the batches would differ")
+        if self.held_out is not None and notes.get("held out") == self._held_out_digest:
+            self.history = [Scored(**entry) for entry in notes["history"]]
+            if self.plan.keep_best and self._best_path.exists():
+                self.best = Best.read(self._best_path)
+        elif self.held_out is not None:  # the original's scores, while the weights are its own
+            self.history = [Scored(0, self.trainer.evaluate(self.held_out.in_order()))]
         lr = self.trainer.lr
-        notes = self.trainer.load_checkpoint(self.checkpoint)
+        self.trainer.load_checkpoint(self.plan.checkpoint)
         self.trainer.lr = lr
-        for name, value in self.order.items():
-            if notes.get(name) != value:
-                cause = f"its run had another {name}, so the batches would differ"
-                raise InputError(cause, node=str(self.checkpoint))
         self.losses, self.saved_batches = notes.get("losses", []), self.trainer.batches
 
     def protect_checkpoint(self) -> None:
         """A new run may write over the checkpoint of a finished run, and over nothing else."""
-        if self.checkpoint.exists():
-            with checkpoints.reading(self.checkpoint) as reader:
+        if self.plan.checkpoint.exists():
+            with checkpoints.reading(self.plan.checkpoint) as reader:
                 if not reader.header.notes.get("finished"):
                     raise InputError(
                         "it holds a run that has not finished",
                         remedy="Go on with --resume, or delete it to start again",
                     )
 
-    def train(self, checkpoint_every: int | None, report: Callable[[float], None]) -> None:
+    def report(self, event: str, **details: Any) -> None:
+        batch = self.trainer.batches
+        common = {"event": event, "batch": batch, "epoch": batch / self.data.batches_per_epoch}
+        for listener in self.listeners:
+            listener(common | details)
+
+    @property
+    def has_stalled(self) -> bool:
+        return since_the_best(self.history) >= (self.plan.patience or math.inf)
+
+    def train(self) -> None:
         """Train to the end, after which `finish` is due. A run that stops early is checkpointed."""
-        trainer, saved_at = self.trainer, time.monotonic()
+        trainer, plan, saved_at = self.trainer, self.plan, time.monotonic()
         first = trainer.batches
+        if (sizes := self.data.samples.sizes) is not None and not first:
+            # A sample past the model's limit fails now, and not some hours in.
+            largest = self.data.rows[[sizes[self.data.rows].argmax()]]
+            trainer.evaluate(
+                self.data.batch(
+                    largest.repeat(self.data.batch_size if self.data.whole_batches else 1)
+                )
+            )
         if not first:  # or a later --resume could pick up the run before this one
-            self.checkpoint.unlink(missing_ok=True)
-        batches = self.data.shuffled(self.seed, first)
+            plan.checkpoint.unlink(missing_ok=True)
+        if self.best is None:
+            self._best_path.unlink(missing_ok=True)
+        order = self.data.endless_order(plan.seed, first)
         try:
-            while trainer.batches < self.batches:
-                self.losses.append(float(f"{trainer.step(next(batches)):.5g}"))
-                report(self.losses[-1])
+            self._score_if_due()
+            while trainer.batches < plan.batches and not self.has_stalled:
+                loss = trainer.step(self.data.batch(next(order)))
+                self.losses.append(float(f"{loss:.5g}"))
+                terms = {f"loss/{name}": term for name, term in trainer.terms.items()}
+                self.report("step", loss=loss, **terms, gradient_norm=trainer.gradient_norm)
+                self._score_if_due()
                 if (
-                    trainer.batches % checkpoint_every == 0
-                    if checkpoint_every
+                    trainer.batches % plan.checkpoint_every == 0
+                    if plan.checkpoint_every
                     else time.monotonic() - saved_at > _SECONDS_BETWEEN_CHECKPOINTS
                 ):
                     self._save()
@@ -78,61 +139,78 @@ class Run:
                 self._save()
             raise
 
-    def finish(self, output: Path | None) -> None:
+    def _score_if_due(self) -> None:
+        done, plan = self.trainer.batches, self.plan
+        if self.held_out is None or (done % plan.score_every and done < plan.batches):
+            return
+        if not self.history or self.history[-1].batches < done:
+            self.history.append(Scored(done, self.trainer.evaluate(self.held_out.in_order())))
+            self.report("scores", **self.history[-1].scores)
+        latest = self.history[-1]
+        if (
+            plan.keep_best
+            and self.trainer.steps
+            and (self.best is None or latest.rank < self.best.scored.rank)
+        ):
+            self.best = best = Best(latest, self.trainer.weights())
+            self._as_a_precaution(lambda: best.write(self._best_path))
+
+    @property
+    def result(self) -> Scored | None:
+        """The scores of the weights that `finish` writes."""
+        return self.best.scored if self.best else self.history[-1] if self.history else None
+
+    def finish(self, output: Destination | None) -> None:
         """Write the model, if there is an `output`, and only then the larger checkpoint."""
         try:
             if output is not None:
-                self._write_model(output)
+                self._write_result(output)
         except BaseException:
             self._save()
             raise
         self._save(finished=True)
+        if output is not None and (result := self.result) is not None:
+            self.report("saved", from_batch=result.batches, **result.scores)
 
-    def _write_model(self, output: Path) -> None:
+    def _write_result(self, output: Destination) -> None:
+        if self.best is None:
+            return self._write_model(output)
+        last = self.trainer.weights()  # which the checkpoint needs, to go on from
         try:
-            self.trainer.save(output)
+            self.trainer.set_weights(self.best.weights)
+            return self._write_model(output)
+        finally:
+            self.trainer.set_weights(last)
+
+    def _write_model(self, output: Destination) -> None:
+        try:
+            output.write(self.trainer.save)
         except InputError as error:
             is_full = getattr(error.__cause__, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
-            if not is_full or not _can_make_room(self.checkpoint, output):
+            if not is_full or not _can_make_room(self.plan.checkpoint, output.path):
                 raise
-            self.checkpoint.unlink()  # `finish` writes it again, if it then fits
+            self.plan.checkpoint.unlink()  # `finish` writes it again, if it then fits
             self.saved_batches = 0
-            self.trainer.save(output)
+            output.write(self.trainer.save)
 
     def _save(self, finished: bool = False) -> None:
-        """A checkpoint is a precaution, so one that cannot be written does not end the run."""
         notes = self.order | {"losses": self.losses, "finished": finished}
+        notes |= {"held out": self._held_out_digest, "history": list(map(vars, self.history))}
+        if self._as_a_precaution(lambda: self.trainer.save_checkpoint(self.plan.checkpoint, notes)):
+            self.saved_batches = self.trainer.batches
+
+    def _as_a_precaution(self, write: Callable[[], None]) -> bool:
+        """Whether `write` worked. A checkpoint that cannot be written does not end the run."""
         try:
-            self.trainer.save_checkpoint(self.checkpoint, notes)
+            write()
         except InputError as error:
             if not self._has_warned:
                 warnings.warn(f"the checkpoint was not saved: {error}", stacklevel=2)
             self._has_warned = True
         else:
-            self.saved_batches, self._has_warned = self.trainer.batches, False
+            self._has_warned = False
+        return not self._has_warned
 
 
 def _can_make_room(checkpoint: Path, output: Path) -> bool:
     return checkpoint.is_file() and checkpoint.stat().st_dev == output.parent.stat().st_dev
-
-
-def loss_plotter() -> Callable[[Sequence[float], Path], None]:
-    """A function that draws losses to a PNG. Ask before training, as it needs matplotlib."""
-    try:
-        from matplotlib.figure import Figure
-    except ImportError as error:
-        raise InputError("a plot needs matplotlib", remedy="Install onnx-ops[plot]") from error
-
-    def plot(losses: Sequence[float], path: Path) -> None:
-        values = np.array(losses)
-        figure = Figure((7, 4), layout="constrained")
-        axes = figure.add_subplot(xlabel="batch", ylabel="loss")
-        axes.plot(np.arange(len(values)) + 1, values, linewidth=1)
-        finite = values[np.isfinite(values)]
-        if finite.size and finite.max() > 20 * finite.min() > 0:
-            axes.set_yscale("log")
-        axes.grid(alpha=0.3)
-        with atomic_write(path) as scratch:
-            figure.savefig(scratch, format="png", dpi=120)
-
-    return plot

@@ -45,7 +45,7 @@ class Runner:
     def run(self, batch: Batch) -> dict[str, Any]:
         """Every output, on the host."""
         feeds, session = self.format.conformed(batch, "the batch"), self.session.started()
-        with _blaming_the_batch():
+        with blaming_the_batch():
             results = session.run(None, feeds | self._weights())
         return dict(zip((x.name for x in session.get_outputs()), results, strict=True))
 
@@ -58,7 +58,7 @@ class Runner:
             binding.bind_ortvalue_input(name, value)
         for name in names:
             binding.bind_output(name, self._device.name if name in blocks else "cpu")
-        with _blaming_the_batch():
+        with blaming_the_batch():
             bind_arrays(binding, feeds)
             session.run_with_iobinding(binding)
         results = dict(zip(names, binding.get_outputs(), strict=True))
@@ -84,7 +84,7 @@ def step_outputs(graph: TrainingGraph, blocks: Sequence[Block], weights: Named) 
 
 
 @contextmanager
-def _blaming_the_batch() -> Iterator[None]:
+def blaming_the_batch() -> Iterator[None]:
     try:
         yield
     except Exception as error:

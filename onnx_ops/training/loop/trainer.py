@@ -2,7 +2,6 @@
 
 import math
 import warnings
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -26,6 +25,7 @@ from onnx_ops.training.loop.device import Device
 from onnx_ops.training.loop.engine import Engine
 from onnx_ops.training.loop.exclusive import ForkSafeLock, uninterrupted
 from onnx_ops.training.loop.resuming import Resumption, is_regrouped
+from onnx_ops.training.loop.scoring import mean_scores
 from onnx_ops.training.optim import optimizers
 from onnx_ops.training.optim.schedules import Schedule
 from onnx_ops.training.optim.update import OptimizerLike, UpdateConfig
@@ -166,23 +166,11 @@ class Trainer:
         The metric is `error_rate` for ctc, `accuracy` for cross-entropy and bce, and that and
         `perplexity` for causal-lm. There is no dropout, and BatchNorm uses its stored statistics.
         """
-        totals = Counter[str]()
         with self._exclusive():
-            for batch in [batches] if isinstance(batches, Mapping) else batches:
-                totals.update(
-                    {name: x.item() for name, x in self._engine.scorer.run(batch).items()}
-                )
-        if not totals:
-            raise InputError("there is no batch to evaluate")
-        scores = {
-            name: total / (totals[f"{name}/count"] or math.nan)
-            if f"{name}/count" in totals
-            else total
-            for name, total in totals.items()
-            if not name.endswith("/count")
-        }
-        summaries = self._engine.graph.forward.objective.summaries
-        return scores | {name: summary(scores) for name, summary in summaries.items()}
+            sums = map(
+                self._engine.scorer.run, [batches] if isinstance(batches, Mapping) else batches
+            )
+            return mean_scores(sums, self._engine.graph.forward.objective)
 
     def predict(self, batch: Batch) -> dict[str, Any]:
         """The model's outputs for `batch` by name, with the current weights and as in `evaluate`.

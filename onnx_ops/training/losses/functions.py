@@ -12,11 +12,13 @@ from onnx_ops.training.losses.objective import Objective
 from onnx_ops.training.losses.outputs import as_scalar
 
 # It takes a `ModelTensors`, or for several files a dict of those.
-LossFunction = Callable[[Any], Tensor | Mapping[str, Tensor]]
+LossFunction = Callable[[Any], Tensor | Mapping[str, Tensor] | Objective]
 
 
 def objective_of_result(result: object, known: set[Tensor]) -> Objective:
     """What a loss function returned. `known` holds the models' own inputs and weights."""
+    if isinstance(result, Objective):  # one of ours, which has metrics
+        return result
     if isinstance(result, Mapping):
         if not result:
             raise InputError("the loss function returned no terms")

@@ -1,0 +1,66 @@
+"""The loss that brings the embeddings of two texts together, and keeps the batch's others away."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnx_ops.data.texts import SECOND
+from onnx_ops.errors import InputError
+from onnx_ops.graph.builder import input, op
+from onnx_ops.graph.helpers import arange
+from onnx_ops.graph.nodes import Tensor
+from onnx_ops.graph.reading.inclusion import ModelTensors
+from onnx_ops.training.losses.objective import Objective, count_true, mean_of
+from onnx_ops.training.losses.outputs import find_output
+
+# sentence-transformers' factor on the cosines, which is a temperature of 0.05.
+_SCALE = 20.0
+_NEVER = -1e4
+
+
+@dataclass(frozen=True)
+class InBatchContrastive:
+    """Cross-entropy of each text's cosines to the batch's second texts, of which its own is right.
+
+    The second texts have the model's inputs behind `second/`, and may be more than the first.
+    `unrelated[i, j]` is false for a second text that must not count against text i.
+    An output `of` with a vector for each token is averaged under `mask`, or gives its first.
+    """
+
+    of: str | None
+    mask: str
+    first_token: bool = False
+
+    def __call__(self, model: ModelTensors) -> Objective:
+        name, output = find_output(model, self.of)
+        if output.rank not in (2, 3):
+            raise InputError(f"pairs need an embedding of each text or token, not {output}")
+        fed = {key: x for key, x in model.inputs.items() if x.data is None}
+        others = {k: input(SECOND + k, x.dtype, [None, *_static(x)[1:]]) for k, x in fed.items()}
+        unrelated = input("unrelated", np.bool_, [None, None])
+        firsts, seconds = (self._embedding(run, name) for run in (model, model(others)))
+        rows, count = arange(firsts.size(0))[:, None], firsts.size(0)
+        counts = unrelated | op.Equal(rows, arange(seconds.size(0)))
+        scores = op.Where(counts, _SCALE * (firsts @ seconds.swapaxes(0, 1)), _NEVER)
+        loss = -op.GatherElements(op.LogSoftmax(scores), rows, axis=1).sum()
+        pooling = "its first token" if self.first_token else f"averaged under {self.mask!r}"
+        return Objective(
+            mean_of(loss, count),
+            [*others.values(), unrelated],
+            count,
+            {"accuracy": lambda: (count_true(op.Equal(op.ArgMax(scores, axis=1), rows)), count)},
+            reading=f"{name!r}{f', {pooling},' * (output.rank == 3)} as embeddings, whose cosines "
+            "must pick each text's match within its batch",
+        )
+
+    def _embedding(self, run: ModelTensors, name: str) -> Tensor:
+        x = run[name]
+        if x.rank == 3 and self.first_token:
+            x = x[:, 0]
+        elif x.rank == 3:  # the sum has the mean's direction
+            x = (x * run[self.mask].astype(x.dtype)[:, :, None]).sum(1)
+        return x / op.Sqrt((x * x).sum(1, keepdims=True) + 1e-12)
+
+
+def _static(x: Tensor) -> list[int | None]:
+    return [size if isinstance(size, int) else None for size in x.shape]

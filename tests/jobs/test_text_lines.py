@@ -1,0 +1,180 @@
+"""PaddleOCR's label lists, and recognisers that learn from them."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from PIL import Image
+
+from export import ppocr
+from onnx_ops import InputError, read_job
+from onnx_ops.data.text_lines import read_dictionary
+from tests.training.models import command, noise, parse, run
+
+COLOURS = {"r": [255, 0, 0], "g": [0, 255, 0], "b": [0, 0, 255], "-": [0, 0, 0]}
+
+
+def recogniser(characters="rg", width="W"):
+    """One frame for every four columns. Its classes are the blank, `characters` and the space."""
+    count = len(characters) + 2
+    model = parse(
+        f"""g (float[N,3,4,{width}] x) => (float[N,T,{count}] y) {{
+            c = Conv<strides=[4,4]>(x, k)
+            s = Squeeze<axes=[2]>(c)
+            t = Transpose<perm=[0,2,1]>(s)
+            m = MatMul(t, w)
+            a = Add(m, b)
+            y = Softmax<axis=2>(a)
+        }}""",
+        opset=12,
+        k=noise(0, 6, 3, 4, 4) / 10,
+        w=noise(1, 6, count) / 10,
+        b=np.float32([2] + [0] * (count - 1)),
+    )
+    model.metadata_props.add(key="character", value="\n".join(characters))
+    return model
+
+
+def picture(text):
+    return np.uint8([[COLOURS[c] for c in "-".join(text)]]).repeat(4, 0).repeat(4, 1)
+
+
+def write_list(texts):
+    for text in texts:
+        Image.fromarray(picture(text)).save(f"{text}.png")
+    Path("list.txt").write_text("".join(f"{text}.png\t{text}\n" for text in texts))
+
+
+def read_with_onnxruntime(path, text):
+    characters = {x.key: x.value for x in onnx.load(path).metadata_props}["character"].split("\n")
+    x = np.float32(picture(text)[None, :, :, ::-1]).transpose(0, 3, 1, 2) / 127.5 - 1
+    x = np.pad(x, [(0, 0)] * 3 + [(0, 32 - x.shape[3])])
+    return "".join(["", *characters, " "][i] for i in run(path, {"x": x})["y"][0].argmax(1))
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("my scans").mkdir()
+    Image.new("RGB", (30, 10), "red").save("my scans/é 1.png")
+    Image.new("RGBA", (10, 10)).save("clear.png")
+    onnx.save(recogniser("ab\u3000\u00e9"), "model.onnx")
+
+
+def whole_batch(text, **options):
+    Path("list.txt").write_bytes(text.encode())
+    (batch,) = read_job("model.onnx", "list.txt", holdout=0, **options).training.in_order()
+    return batch
+
+
+def test_a_dictionary_row_may_be_any_space():
+    Path("dict.txt").write_bytes("\ufeffa\r\n\u3000\r\n\u2028\r\n\r\n".encode())
+    assert read_dictionary(Path("dict.txt")) == ["a", "\u3000", "\u2028"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "my scans/é 1.png\ta b\u3000\nclear.png\t\n",
+        "\ufeffmy scans\\é 1.png\ta b\u3000\r\n\r\n \t\r\nclear.png\t",
+        "\nmy scans/é 1.png \ta b\u3000\t\t\rclear.png\t\r",
+    ],
+)
+def test_label_lists_as_people_save_them(text):
+    batch = whole_batch(text)
+    assert batch["labels"].tolist() == [[1, 5, 2, 3], [0, 0, 0, 0]]
+    assert batch["label_lengths"].tolist() == [4, 0]
+
+
+def test_an_accent_may_be_written_apart():
+    assert whole_batch("clear.png\te\u0301")["labels"].tolist() == [[4]]
+
+
+def test_every_bad_row_is_reported_with_its_number():
+    Path("cut.png").write_bytes(Path("my scans/é 1.png").read_bytes()[:50])
+    text = "clear.png\ta\n\ngone.png\ta\nclear.png\ta\x1b\nclear.png a\ncut.png\tb"
+    with pytest.raises(InputError) as caught:
+        whole_batch(text)
+    causes = ["gone.png", "'\\x1b' (U+001B)", "no tab", "damaged"]
+    *rows, remedy = str(caught.value).split("\n")
+    for number, (row, cause) in enumerate(zip(rows, causes, strict=True), 3):
+        assert f"list.txt, line {number}:" in row
+        assert cause in row
+    assert "--skip-bad" in remedy
+    with pytest.warns(UserWarning, match="left out 4"):
+        assert whole_batch(text, skip_bad=True)["labels"].tolist() == [[1]]
+
+
+def test_lines_are_scaled_and_padded_as_by_paddleocr():
+    x = whole_batch("my scans/é 1.png\tab\nclear.png\tb")["x"]
+    assert x.shape == (2, 3, 4, 320)
+    assert x[0, :, 0, [11, 12]].tolist() == [[-1, -1, 1], [0, 0, 0]]
+    assert x[1, :, 0, [0, 4]].tolist() == [[1, 1, 1], [0, 0, 0]]
+    Image.new("L", (330, 4)).save("long.png")
+    assert whole_batch("long.png\ta")["x"].shape == (1, 3, 4, 336)
+
+
+def test_the_images_of_one_row_are_held_out_together():
+    rows = [f"{json.dumps(['clear.png'] * 3)}\t{'a' * length}\n" for length in range(1, 6)]
+    Path("list.txt").write_text("".join(rows))
+    job = read_job("model.onnx", "list.txt")
+    (held,) = job.held_out.in_order()
+    assert (len(job.training), len(job.held_out), len(set(held["label_lengths"]))) == (12, 3, 1)
+
+
+def test_a_dictionary_with_one_more_row_does_not_take_the_class_of_the_space():
+    Path("dict.txt").write_text("a\nb\n\u3000\n\u00e9\nz\n", "utf-8")
+    assert whole_batch("clear.png\tz a", dictionary="dict.txt")["labels"].tolist() == [[5, 6, 1]]
+
+
+def test_a_dictionary_of_another_model_is_refused():
+    model = recogniser()
+    del model.metadata_props[:]
+    onnx.save(model, "model.onnx")
+    Path("dict.txt").write_text("a\nb\nc\nd\ne\n")
+    with pytest.raises(InputError, match="5 characters, but the model 4 classes"):
+        whole_batch("clear.png\ta", dictionary="dict.txt")
+
+
+def test_train_teaches_a_new_character(capsys):
+    onnx.save(recogniser(width=32), "model.onnx")
+    write_list(["rr", "gb", "bg", "brr", "g", "bb", "rgb", "gr"])
+    flags = "--holdout 0 --steps 80 --lr 0.1 --threads 1"
+    assert command(*f"train model.onnx --data list.txt {flags} -o tuned.onnx".split()) == 0
+    assert "New: 'b' (U+0062)" in capsys.readouterr().out
+    assert read_with_onnxruntime("tuned.onnx", "bgrb") == "bgrb"
+
+
+def test_the_recipe_learns_and_keeps_its_input(capsys):
+    onnx.save(recogniser(width=32), "model.onnx")
+    write_list(["rr", "gg", "rg", "grr"])
+    options = "--steps 100 --lr 0.1 --batch-size 1 --threads 1"
+    arguments = f"model.onnx --train list.txt --test list.txt {options} -o".split()
+    assert ppocr.main([*arguments, "model.onnx"]) == 2
+    assert ppocr.main([*arguments, "tuned.onnx"]) == 0
+    printed = capsys.readouterr().out
+    assert "before: 100.00%" in printed
+    assert "after: 0.00%" in printed
+    assert read_with_onnxruntime("tuned.onnx", "grr") == "grr"
+
+
+@pytest.mark.slow
+def test_the_recipe_on_the_published_recogniser(corpus_model, tmp_path, capsys, provider):
+    pytest.importorskip("sklearn")
+    from export.digit_lines import write_lines
+
+    write_lines(tmp_path, train=4, test=8)
+    model, tuned = corpus_model("ppocrv4_rec"), tmp_path / "tuned.onnx"
+    files = [model, "--train", tmp_path / "train.txt", "--test", tmp_path / "test.txt", "-o", tuned]
+    options = f"--steps 2 --batch-size 2 --threads 1 --provider {provider}".split()
+    assert ppocr.main([*map(str, files), *options]) == 0
+    before = capsys.readouterr().out.split("before: ")[1].split("%")[0]
+    assert float(before) < 40  # with a wrong dictionary or scale, it reads next to nothing
+    old, new = onnx.load(model), onnx.load(tuned)
+    changed = [(a, b) for a, b in zip(old.graph.node, new.graph.node, strict=True) if a != b]
+    assert len(changed) == 222
+    for a, b in changed:
+        b.attribute[0].t.CopyFrom(a.attribute[0].t)
+    assert new == old
