@@ -15,7 +15,7 @@ from unittest import mock
 from benchmarks import report
 from benchmarks.harness import OURS, THREADS, TORCH, Case, measure, speedup
 
-MODULES = ["operators", "ragged", "models"]
+MODULES = ["operators", "ragged", "models", "jacobians"]
 
 
 def all_cases() -> dict[str, Case]:

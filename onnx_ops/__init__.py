@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from onnx_ops.training.adapt.heads import replace_head as replace_head
     from onnx_ops.training.adapt.lora import LoRA as LoRA
     from onnx_ops.training.decoding import append_decoder as append_decoder
+    from onnx_ops.training.derivatives import jacobian as jacobian
+    from onnx_ops.training.derivatives import jvp as jvp
     from onnx_ops.training.gradient import gradient as gradient
     from onnx_ops.training.jobs.reading import read_job as read_job
     from onnx_ops.training.loop.trainer import Trainer as Trainer
@@ -56,6 +58,8 @@ _HOMES = {
     "export_op": "ops.framework.export",
     "free_batch": "training.adapt.batch_size",
     "gradient": "training.gradient",
+    "jacobian": "training.derivatives",
+    "jvp": "training.derivatives",
     "native_library": "native.location",
     "operator": "ops.framework.definition",
     "parameters": "training.weights.listing",

@@ -4,6 +4,7 @@ import gc
 import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import onnx_ir as ir
 
@@ -58,6 +59,14 @@ def cotangent_input(name: str, of: Tensor) -> tuple[Tensor, Tensor]:
     return input_like(name, of, complaint="must have the shape of its output")
 
 
+def claim_name(taken: set[str], suffix: str, name: str) -> str:
+    """`name` with `suffix`, and with `_2`, `_3`, ... if that is `taken`, to which it is added."""
+    numbers = itertools.chain([""], (f"_{n}" for n in itertools.count(2)))
+    free = next(wish for number in numbers if (wish := f"{name}{suffix}{number}") not in taken)
+    taken.add(free)
+    return free
+
+
 @contextmanager
 def collector_paused() -> Iterator[None]:
     """A growing graph holds no garbage, yet looking for some takes a third of the time."""
@@ -86,14 +95,7 @@ def gradient_model(
 
     A name that is taken, as when a gradient graph is differentiated again, gets `_2`, `_3`, ...
     """
-    taken = {*(str(x.name) for x in inputs), *outputs, *wrt}
-
-    def claim(name: str) -> str:
-        suffixes = itertools.chain([""], (f"_{n}" for n in itertools.count(2)))
-        free = next(wish for s in suffixes if (wish := f"{name}_grad{s}") not in taken)
-        taken.add(free)
-        return free
-
+    claim = partial(claim_name, {*(str(x.name) for x in inputs), *outputs, *wrt}, "_grad")
     new = rewrite_for_gradient([outputs[n] for n in of], [*wrt.values()], [*outputs.values()])
     outputs, wrt = ({name: new[x] for name, x in named.items()} for named in (outputs, wrt))
     cotangents = {name: None if is_loss else claim(name) for name in of}

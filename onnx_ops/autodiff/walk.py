@@ -52,13 +52,14 @@ def backward(
         except OnnxOpsError as error:
             errors[node] = error
             # Behind a blocker the walk goes on, only to find the other ones.
-            totals |= {x: _stand_in(x) for x in active.intersection(node.sources)}
+            totals |= {x: stand_in(x) for x in active.intersection(node.sources)}
     if errors:
         raise refusal(nodes, errors)
     return [totals.get(tensor) for tensor in wrt]
 
 
-def _stand_in(tensor: Tensor) -> Tensor:
+def stand_in(tensor: Tensor) -> Tensor:
+    """What takes the place of a derivative that a blocker withholds."""
     return Tensor(replace(tensor.facts, dtype=cotangent_type(tensor), known=None))
 
 

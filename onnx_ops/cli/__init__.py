@@ -15,7 +15,7 @@ import typer
 from onnx_ops.cli import (
     evaluation,
     fine_tuning,
-    models,
+    grad,
     operators,
     params,
     precision,
@@ -30,7 +30,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=N
 app.command("list")(operators.list_operators)
 app.command("export")(operators.export)
 app.command("params")(params.params)
-app.command("grad")(models.grad)
+app.command("grad")(grad.grad)
 app.command("validate")(validation.validate)
 app.command("train-step")(training.train_step)
 app.command("apply-state")(state.apply_state)

@@ -1,5 +1,6 @@
 """The nodes that act differently in a training step and in evaluation."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -57,6 +58,19 @@ def in_evaluation(node: Node) -> list[Tensor] | None:
         y = op.BatchNormalization(*node.inputs, epsilon=node.attr("epsilon"))
         return [y, *node.operands[3:]]
     return None
+
+
+def differentiated(candidates: Iterable[Node], nodes: Iterable[Node]) -> Node | None:
+    """The first of `candidates` whose derivative some of `nodes` compute, for a loss function.
+
+    That derivative was made for the node as the file has it, and would not follow a change of mode.
+    """
+    prefixes = {node.prefix for node in nodes}
+    return next((node for node in candidates if f"{node.label}/grad/" in prefixes), None)
+
+
+def differs_in_evaluation(node: Node) -> bool:
+    return _drops_out(node) or (is_batch_norm(node) and bool(node.attr("training_mode")))
 
 
 def normalised_by_batch(node: Node) -> tuple[Tensor, Tensor, Tensor]:

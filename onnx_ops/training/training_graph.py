@@ -101,7 +101,13 @@ class TrainingGraph:
 
     def in_evaluation(self, outputs: Named, weights: Named) -> Named:
         """`outputs`, which are tensors of the forward graph, without dropout."""
-        replacements = self._replacements(weights)
+        nodes, replacements = ancestors(outputs.values()), self._replacements(weights)
+        if node := modes.differentiated(filter(modes.differs_in_evaluation, nodes), nodes):
+            raise InputError(
+                "the loss takes its derivative in training mode, so it cannot be evaluated",
+                node=str(node),
+                remedy="Export the model in evaluation mode",
+            )
         copy = self.forward.transform(outputs.values(), replacements, modes.in_evaluation)
         return {name: copy(tensor) for name, tensor in outputs.items()}
 
@@ -130,6 +136,12 @@ def build_training_graph(
         )
     nodes = list(filter(modes.is_batch_norm, ancestors([loss])))
     if update_batch_norm:
+        if node := modes.differentiated(nodes, ancestors([loss])):
+            raise InputError(
+                "the loss takes its derivative with the stored statistics, so they must stay",
+                node=str(node),
+                remedy="Leave out `update_batch_norm`",
+            )
         return TrainingGraph(forward, trained, *_statistics_of(nodes, forward, trained))
     if any(node.attr("training_mode") for node in nodes):
         warnings.warn(

@@ -23,7 +23,7 @@ def rewrite_for_gradient(
 ) -> dict[Tensor, Tensor]:
     """The tensor to use in place of each of `of`, `wrt` and `others`, which are further outputs."""
     given = [*of, *wrt, *others]
-    unfused = _lower_fused(given, of, wrt)
+    unfused = lower_fused(given, of, wrt)
     visible = list(map(unfused, given))
     nodes = ancestors(visible)
     matcher = Matcher(nodes, visible, list(map(unfused, wrt)))
@@ -46,7 +46,7 @@ def rewrite_for_gradient(
     return dict(zip(given, map(copier, visible), strict=True))
 
 
-def _lower_fused(outputs: Sequence[Tensor], of: Sequence[Tensor], wrt: Sequence[Tensor]) -> Copier:
+def lower_fused(outputs: Sequence[Tensor], of: Sequence[Tensor], wrt: Sequence[Tensor]) -> Copier:
     """Restate the fused nodes on the path, so that the backward pass reads their inner values."""
     nodes, copier = ancestors(outputs), Copier({}, stands_in=True)
     kept = (fused.is_quantised, is_overridden)

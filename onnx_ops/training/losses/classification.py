@@ -179,7 +179,7 @@ def dice(
     else:
         p, reading = op.Softmax(x, axis=axis), f"{reading} of a softmax"
     kept = [0] if axis is None else [0, axis]
-    given, targets, count = _fractions_like(p, count_of(map(p.size, kept)))
+    given, targets, count = _fractions_like(p, count_of(op.Shape(p)[k] for k in kept))
     summed = [other for other in range(p.rank) if other not in kept]
     overlap = (2 * (p * targets).sum(summed) + smooth) / ((p + targets).sum(summed) + smooth)
     return Objective(

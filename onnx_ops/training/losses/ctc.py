@@ -70,7 +70,7 @@ def ctc(
 
     classes = size if isinstance(size := scores.size(2), int) else None
     return Objective(
-        mean_of(losses.sum(), batch),
+        mean_of(losses.sum(), op.Size(losses)),
         [labels, given, *found.inputs],
         batch,
         {"error_rate": error_rate},
