@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from onnx_ops.errors import InputError as InputError
     from onnx_ops.errors import OnnxOpsError as OnnxOpsError
     from onnx_ops.errors import ProviderError as ProviderError
+    from onnx_ops.errors import RankError as RankError
     from onnx_ops.graph.files.models import save as save
     from onnx_ops.graph.files.precision import to_float32 as to_float32
     from onnx_ops.native.location import native_library as native_library
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from onnx_ops.training.derivatives import jvp as jvp
     from onnx_ops.training.gradient import gradient as gradient
     from onnx_ops.training.jobs.reading import read_job as read_job
+    from onnx_ops.training.loop.gradients import Gradients as Gradients
     from onnx_ops.training.loop.trainer import Trainer as Trainer
     from onnx_ops.training.losses.loss import Loss as Loss
     from onnx_ops.training.optim.optimizers import Optimizer as Optimizer
@@ -43,6 +45,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 # Names load on first use, so that `onnx-ops --help` need not import onnx or onnxruntime.
 _HOMES = {
     "GradientError": "errors",
+    "Gradients": "training.loop.gradients",
     "GraphError": "errors",
     "InputError": "errors",
     "LoRA": "training.adapt.lora",
@@ -51,6 +54,7 @@ _HOMES = {
     "Schedule": "training.optim.schedules",
     "OnnxOpsError": "errors",
     "ProviderError": "errors",
+    "RankError": "errors",
     "Trainer": "training.loop.trainer",
     "Transform": "training.optim.transforms",
     "append_decoder": "training.decoding",

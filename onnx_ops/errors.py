@@ -18,6 +18,10 @@ class InputError(OnnxOpsError, ValueError):
     """A file, an array or an argument cannot be used."""
 
 
+class RankError(InputError):
+    """Another rank of an MPI job has failed, or the ranks disagree. Nothing has changed."""
+
+
 class GraphError(OnnxOpsError, ValueError):
     """A node or a graph is not valid ONNX."""
 

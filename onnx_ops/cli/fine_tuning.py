@@ -10,6 +10,7 @@ import typer
 from onnx_ops.cli.common import FAILED, Plugins, Provider, Wrt, about, complain, load_plugins, say
 from onnx_ops.cli.data_options import Data, DataLoss, DataOptions, ModelOrFolder, Threads
 from onnx_ops.cli.image_options import ImageOptions
+from onnx_ops.cli.ranks import Mpi, communicator, division_of, on_every_rank, say_division
 from onnx_ops.cli.run_display import RunDisplay
 from onnx_ops.cli.training import claim_outputs
 from onnx_ops.cli.training_options import (
@@ -83,11 +84,19 @@ class RunOptions:
         apart = math.ceil(epochs / _MOST_SCORES_FOR_STEPS) if self.steps and not keep_best else 1
         every = self.checkpoint_every and self.checkpoint_every * per_step
         return Plan(
-            steps * per_step, seed, apart * per_epoch, checkpoint, every, keep_best, self.patience
+            steps * per_step,
+            seed,
+            apart * per_epoch,
+            checkpoint,
+            every,
+            keep_best,
+            self.patience,
+            per_step,
         )
 
 
 @with_option_groups
+@on_every_rank
 def train(
     context: typer.Context,
     model: ModelOrFolder,
@@ -129,6 +138,7 @@ def train(
     precision: Precision = "float32",
     provider: Provider = "cpu",
     threads: Threads = None,
+    mpi: Mpi = False,
     plugins: Plugins = None,
 ) -> None:
     """Fine-tune a model on your own data, and write it back in the form that it came in.
@@ -148,10 +158,11 @@ def train(
     checkpoint = flags.checkpoint or destination.path.parent / f"{name}.checkpoint.safetensors"
     others = [checkpoint, Best.path_beside(checkpoint), flags.plot, flags.log]
     read = [data, eval_data, reading.tokenizer, reading.dictionary, images.preprocessor]
-    _claim(context, model, destination, others, read)
+    division = division_of(mpi)
+    division.from_first("the outputs", lambda: _claim(context, model, destination, others, read))
     if flags.epochs and flags.steps:
         raise InputError("give --epochs or --steps, not both")
-    draw, lora = loss_plotter() if flags.plot else None, adapters.chosen(seed)
+    draw, lora = loss_plotter() if flags.plot and division.is_first else None, adapters.chosen(seed)
 
     options = reading.arguments() | vars(images) | loss_options.arguments(loss)
     job = read_job(
@@ -178,6 +189,7 @@ def train(
             precision=precision,
             provider=provider,
             threads=threads,
+            comm=communicator(mpi),
             **settings,
         )
     order = {
@@ -186,10 +198,12 @@ def train(
         "batch size": job.training.batch_size,
         "number of training samples": len(job.training),
     }
-    run = Run(trainer, job.training, job.held_out, plan, order)
+    run = Run(trainer, job.training, job.held_out, plan, order, division=division)
+    run.check_ranks_agree()
+    say_division(division, job.training, plan.accumulate)
     _start(run, flags.resume)
     run.listeners.append(display := RunDisplay(run))
-    if flags.log is not None:
+    if flags.log is not None and division.is_first:
         run.listeners.append(log := Log(flags.log))
         log.start_after(trainer.batches)
     run.report(
@@ -282,7 +296,7 @@ def _settings(
 
 
 def _start(run: "Run", resume: bool) -> None:
-    if resume and run.plan.checkpoint.exists():
+    if resume and run.division.from_first("--resume", run.plan.checkpoint.exists):
         run.resume()
     elif resume:
         say(f"There is no {run.plan.checkpoint}, so training starts from the beginning.")

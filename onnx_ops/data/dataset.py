@@ -29,6 +29,8 @@ class Samples:
         sizes: Each sample's size along the padded axis, if there is one.
         groups: Samples of one number are variants of each other, and are held out together.
         classes: Each sample's class, if it has one. Each class is held out in proportion.
+        are_apart: Whether a batch of some samples is the same part of a batch of more.
+        cut: If they are not, it makes a shard of a whole batch, for some of its samples.
     """
 
     count: int
@@ -37,6 +39,8 @@ class Samples:
     sizes: Array | None = None
     groups: Array | None = None
     classes: Array | None = None
+    are_apart: bool = True
+    cut: Callable[[Arrays, slice], Arrays] | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,9 +64,17 @@ class Dataset:
     def samples_per_epoch(self) -> int:
         return min(len(self), self.batches_per_epoch * self.batch_size)
 
+    @property
+    def can_be_split(self) -> bool:
+        """Whether several ranks can each take a share of one batch."""
+        is_fixed = self.whole_batches or self.batch_size == 1
+        return not is_fixed and (self.samples.are_apart or self.samples.cut is not None)
+
     def batch(self, rows: Array, share: slice = slice(None)) -> Arrays:
         """The samples `rows[share]`, padded as all of `rows` would be."""
         sizes = self.samples.sizes
+        if self.samples.cut is not None and share != slice(None):
+            return self.samples.cut(self.batch(rows), share)
         return self.samples.read(rows[share], 0 if sizes is None else int(sizes[rows].max()))
 
     def order(self, seed: int | None = None, epoch: int = 0) -> list[Array]:

@@ -19,6 +19,8 @@ from onnx_ops.errors import InputError
 IGNORED = -100
 # What starts the names of the inputs for the second texts of pairs.
 SECOND = "second/"
+# In a shard of pairs, where each of its second texts stands among those of the whole batch.
+PLACES = "second_places"
 _INPUT_NAMES = {
     "ids": r"input_(word_)?ids|tokens",
     "mask": r"(attention|input)_mask",
@@ -219,3 +221,13 @@ def pairs_batch(inputs: TextInputs, pad: int, pairs: Sequence[Record], _: int) -
     unrelated = np.array([[(a, b) not in matches for b in keys[1]] for a in keys[0]])
     others = {SECOND + name: x for name, x in inputs.feeds(seconds, 0, pad).items()}
     return inputs.feeds(firsts, 0, pad) | others | {"unrelated": unrelated}
+
+
+def pairs_shard(batch: Arrays, share: slice) -> Arrays:
+    """The pairs `share` of a `pairs_batch`, with as large a part of its negatives."""
+    pairs, seconds = batch["unrelated"].shape
+    start, stop, _ = share.indices(pairs)
+    negatives = range(*(pairs + end * (seconds - pairs) // pairs for end in (start, stop)))
+    places = np.array([*range(start, stop), *negatives], np.int64)
+    shard = {name: x[places if name.startswith(SECOND) else share] for name, x in batch.items()}
+    return shard | {PLACES: places}

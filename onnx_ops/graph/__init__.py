@@ -4,7 +4,15 @@ from onnx_ops.graph.builder import input, op, vector, weight
 from onnx_ops.graph.control import call, cond, loop, scan, while_loop
 from onnx_ops.graph.files.atomic import atomic_write
 from onnx_ops.graph.files.models import ModelLike, load, save
-from onnx_ops.graph.helpers import arange, fails_if, full, guarded, reshape_like, zeros_like
+from onnx_ops.graph.helpers import (
+    arange,
+    fails_if,
+    full,
+    guarded,
+    reshape_like,
+    sum_over_ranks,
+    zeros_like,
+)
 from onnx_ops.graph.nodes import Node, Size, Tensor, as_tensor, constant
 from onnx_ops.graph.reading.inclusion import ModelTensors, include
 from onnx_ops.graph.writing.serialize import build
@@ -33,6 +41,7 @@ __all__ = [
     "reshape_like",
     "save",
     "scan",
+    "sum_over_ranks",
     "vector",
     "weight",
     "while_loop",

@@ -7,8 +7,10 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from onnx_ops.graph.builder import op, vector
-from onnx_ops.graph.nodes import Size, Tensor, as_tensor
+from onnx_ops.graph.nodes import Node, Size, Tensor, as_tensor
 from onnx_ops.graph.shapes.symbols import Shape, Symbol
+
+_SUM_OVER_RANKS = "onnx_ops/sum_over_ranks"
 
 
 def full(shape: Tensor | Iterable[Size], value: float, dtype: DTypeLike) -> Tensor:
@@ -92,6 +94,21 @@ def assume_shape(x: Tensor, shape: Shape | None) -> Tensor:
     if shape is not None:
         result.facts = replace(result.facts, shape=shape)
     return result
+
+
+def sum_over_ranks(x: Size) -> Tensor:
+    """`x`. In a loss function of a Trainer with `comm`, the sum of `x` over the ranks' shards.
+
+    It has the gradient of that sum, and costs no node in an exported file.
+    """
+    result = op.Identity(as_tensor(x))
+    assert result.node is not None
+    result.node.name = _SUM_OVER_RANKS
+    return result
+
+
+def is_sum_over_ranks(node: Node) -> bool:
+    return (node.op_type, node.name) == ("Identity", _SUM_OVER_RANKS)
 
 
 def fails_if(violations: Tensor, message: str) -> Tensor:

@@ -1,6 +1,6 @@
 """The nodes that act differently in a training step and in evaluation."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -73,22 +73,40 @@ def differs_in_evaluation(node: Node) -> bool:
     return _drops_out(node) or (is_batch_norm(node) and bool(node.attr("training_mode")))
 
 
-def normalised_by_batch(node: Node) -> tuple[Tensor, Tensor, Tensor]:
+def normalised_by_batch(
+    node: Node, summed: Callable[[Tensor], Tensor] | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
     """A BatchNormalization's output by the batch's statistics, their mean and unbiased variance.
 
     The node's own training mode would write over the stored statistics, and CUDA cannot load it.
+    With `summed`, which adds a tensor up over several ranks, the batch is that of them all.
     """
     x, scale, bias, stored, _ = node.operands
     axes = [0, *range(2, x.rank)]
     centre = x.mean(axes, keepdims=True)
     squares, count = op.ReduceSumSquare(x - centre, axes, keepdims=0), op.Size(x) // x.size(1)
+    centre = centre.squeeze(*axes)
+    if summed is not None:
+        count, centre, squares = _joined_moments(count, centre, squares, summed)
     mean, biased, unbiased = (
         statistic.astype(stored.dtype)
         for statistic in (
-            centre.squeeze(*axes),
+            centre,
             squares / count.astype(x.dtype),
             squares / op.Max(count.astype(x.dtype) - 1, 1.0),
         )
     )
     y = op.BatchNormalization(x, scale, bias, mean, biased, epsilon=node.attr("epsilon"))
     return y, mean, unbiased
+
+
+def _joined_moments(
+    count: Tensor, mean: Tensor, squares: Tensor, summed: Callable[[Tensor], Tensor]
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The three for all shards, from one sum. Squares about zero cancel, so that is in float64."""
+    n, centre, spread = (x.astype(np.float64) for x in (count, mean, squares))
+    rows = (op.Expand(n, op.Shape(centre)), n * centre, spread + n * centre * centre)
+    sums = summed(op.Concat(*(row.unsqueeze(0) for row in rows), axis=0))
+    n, centre = sums[0], sums[1] / sums[0]
+    spread = op.Relu((sums[2] - n * centre * centre).astype(squares.dtype))
+    return n, centre.astype(mean.dtype), spread

@@ -13,11 +13,13 @@ from onnx_ops.autodiff.rewrite.apply import rewrite_for_gradient
 from onnx_ops.autodiff.scheduling import input_dependent
 from onnx_ops.errors import InputError
 from onnx_ops.graph.activity import useful_tensors
+from onnx_ops.graph.helpers import is_sum_over_ranks
 from onnx_ops.graph.nodes import Node, Tensor, ancestors, as_tensor, leaves
 from onnx_ops.graph.scopes import MAIN
 from onnx_ops.training import modes
 from onnx_ops.training.forward_graph import ForwardGraph
 from onnx_ops.training.int8_products import in_int8
+from onnx_ops.training.losses.loss import Loss
 from onnx_ops.training.weights.parameters import Patterns, select
 
 Named = Mapping[str, Tensor]
@@ -31,6 +33,9 @@ class TrainingGraph:
     constants, which run faster. Each method takes `weights`, the tensors that stand in for those
     that change. A step computes again what `dropped` picks of the forward pass's nodes and their
     activations, and with `int8` it multiplies by frozen matrices in that type.
+
+    With `summed`, which adds a tensor up over several ranks, a step is on one shard of a batch.
+    Its gradients are then those of the loss times its count, so that those of shards add up.
     """
 
     forward: ForwardGraph
@@ -39,6 +44,7 @@ class TrainingGraph:
     momenta: dict[str, float]
     dropped: Callable[[Sequence[Node], set[Tensor]], set[Tensor]] | None = None
     int8: bool = False
+    summed: Callable[[Tensor], Tensor] | None = None
 
     @property
     def changing(self) -> dict[str, Tensor]:
@@ -49,8 +55,13 @@ class TrainingGraph:
         changing = set(self.changing.values())
         return [x for x in inputs if x not in changing]
 
-    def gradients_and_statistics(self, weights: Named) -> tuple[Named, Named]:
-        """What a step reports, and by each weight's name its gradient or the batch's statistic."""
+    def gradients_and_statistics(
+        self, weights: Named, counted: bool = False
+    ) -> tuple[Named, Named]:
+        """What a step reports, and by each weight's name its gradient or the batch's statistic.
+
+        If `counted`, it also reports the `count` of the loss's terms.
+        """
         observed: dict[Tensor, list[tuple[Tensor, float]]] = defaultdict(list)
         updated = {weights[name] for name in self.statistics}
         changing = set(weights.values())
@@ -59,21 +70,26 @@ class TrainingGraph:
             return all(leaf.data is not None and leaf not in changing for leaf in leaves([x]))
 
         def in_a_step(node: Node) -> list[Tensor] | None:
+            # Weighing shards by their counts does the same for a built-in loss that stands alone.
+            if self.summed and is_sum_over_ranks(node) and not isinstance(self.forward.loss, Loss):
+                return [self.summed(node.input)]
             if not modes.is_batch_norm(node):
                 return (self.int8 and in_int8(node, is_frozen)) or modes.in_training(node)
             is_updated = node.scope is MAIN and node.operands[3] in updated
             if not is_updated and not node.attr("training_mode"):
                 return None
-            y, *moments = modes.normalised_by_batch(node)
+            y, *moments = modes.normalised_by_batch(node, self.summed)
             for stored, moment in zip(node.operands[3:], moments, strict=True):
                 observed[stored] += [(moment, node.attr("momentum"))] * is_updated
             return [y]
 
         named = self.forward.reports | self.forward.objective.reports
+        named |= {"count": as_tensor(self.forward.objective.count)} if counted else {}
         copy = self.forward.transform(named.values(), self._replacements(weights), in_a_step)
         reports = {name: copy(tensor) for name, tensor in named.items()}
         statistics = {name: _blend(observed[weights[name]]) for name in self.statistics}
         loss, wrt = reports["loss"], [weights[name] for name in self.trained]
+        loss = loss * reports["count"].astype(loss.dtype) if self.summed else loss
         new = rewrite_for_gradient([loss], wrt, [*reports.values(), *statistics.values()])
         found = gradients_recomputing(new[loss], [new[x] for x in wrt], self._dropped(new[loss]))
         measured = dict(zip(self.trained, found, strict=True))

@@ -43,8 +43,7 @@ class Saver:
     def save_adapter(self, values: NewValues, path: FilePath, base: FilePath | None) -> Path:
         """Write the adapter and the model that takes it, and return the latter's path."""
         self._separate_adapters()
-        path = Path(path)
-        base = path.with_suffix(".base.onnx") if base is None else Path(base)
+        path, base = Path(path), base_path(path, base)
         if base.resolve() == path.resolve():
             raise InputError(f"the adapter and its base model cannot both be {path}")
         factors, arrays = self.adaptation.factors("", values, merged=False), dict[str, Array]()
@@ -75,6 +74,10 @@ class Saver:
                     remedy="Use `save`, or leave it out with `on`",
                 )
         return adapters
+
+
+def base_path(adapter: FilePath, given: FilePath | None) -> Path:
+    return Path(adapter).with_suffix(".base.onnx") if given is None else Path(given)
 
 
 def _splice(factors: Factors, prefix: str, model: onnx.ModelProto) -> None:

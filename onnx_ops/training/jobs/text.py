@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import partial
 
@@ -14,7 +14,7 @@ from onnx_ops.data.classes import Labels
 from onnx_ops.data.columns import Columns, is_prose, repeats
 from onnx_ops.data.records import Records
 from onnx_ops.data.tables import paragraphs
-from onnx_ops.data.texts import TextInputs, TextReader, causal_batch, pairs_batch
+from onnx_ops.data.texts import TextInputs, TextReader, causal_batch, pairs_batch, pairs_shard
 from onnx_ops.data.tokenizer import Tokenizer
 from onnx_ops.errors import InputError
 from onnx_ops.training.jobs.classification import labelled_samples, named_classes
@@ -154,7 +154,9 @@ def _matching(text: _Text) -> Job:
     of = draft.of or ("sentence_embedding" if "sentence_embedding" in names else None)
     loss = options.loss or InBatchContrastive(of, text.inputs.names["mask"], bool(first_token))
     draft.of, collate = None, partial(pairs_batch, text.inputs, text.pad)
-    job = draft.finish([x.samples(collate, text.inputs) for x in parts], loss, _MATCHING)
+    cut = None if options.loss else pairs_shard  # only our loss joins the shards' second texts
+    samples = [replace(x.samples(collate, text.inputs), are_apart=False, cut=cut) for x in parts]
+    job = draft.finish(samples, loss, _MATCHING)
     if job.training.whole_batches or job.training.batch_size < 2:
         raise draft.error(
             "pairs are told apart within a batch, so it must take any batch of two or more"

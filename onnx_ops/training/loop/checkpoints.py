@@ -93,6 +93,22 @@ class Reader:
         keys = (key.partition("/") for key in list(self._file.keys()))
         return {name for kind, _, name in keys if kind == "weight"}
 
+    def check_settings(self, model: str, optimizer: str, accumulate: int, lora: str | None) -> None:
+        """A Trainer with these can go on from it."""
+        header = self.header
+        if header.model != model:
+            raise InputError(
+                "it is a checkpoint of another model",
+                remedy="Resume with the model that training started from",
+            )
+        if header.optimizer != optimizer:
+            raise InputError(f"its optimizer is {header.optimizer}, not {optimizer}")
+        if header.pending and header.accumulate != accumulate:
+            raise InputError(f"it is in the middle of a step of {header.accumulate} batches")
+        if self.lora != lora:
+            theirs, ours = (f"LoRA of {x}" if x else "no LoRA" for x in (self.lora, lora))
+            raise InputError(f"it has {theirs}, and the Trainer has {ours}")
+
     def check(self, layout: Mapping[str, tuple[tuple[int, ...], DType]]) -> None:
         """The file has just these tensors, in their types and shapes."""
         if different := sorted(set(self._file.keys()) ^ set(layout)):

@@ -1,12 +1,13 @@
 """A training graph's state on the device, and the sessions that work on it."""
 
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
 from onnx_ops.data.batches import Batch
 from onnx_ops.graph.shapes.tensor_info import Array
-from onnx_ops.training.loop.blocks import lay_out
+from onnx_ops.training.loop.blocks import Block, lay_out
 from onnx_ops.training.loop.device import Device
 from onnx_ops.training.loop.frozen import FrozenWeights
 from onnx_ops.training.loop.runner import Runner, step_outputs
@@ -21,15 +22,21 @@ from onnx_ops.training.weights.write_back import NewValues
 class Engine:
     """`stepper` measures gradients, `updater` applies them to `state`, and `scorer` evaluates."""
 
-    def __init__(self, graph: TrainingGraph, config: UpdateConfig, device: Device) -> None:
+    def __init__(
+        self,
+        graph: TrainingGraph,
+        config: UpdateConfig,
+        device: Device,
+        outputs: Callable[[TrainingGraph, Sequence[Block], Named], Named] = step_outputs,
+    ) -> None:
         forward, rules = graph.forward, optimizers.update_rules(config.optimizer, graph.trained)
         blocks = lay_out(graph.changing, {**rules, **graph.momenta})
-        self.graph, self.state = graph, State(blocks, device)
+        self.graph, self.device, self.state = graph, device, State(blocks, device)
         self.updater = Updater(self.state, config, device)
         others = {*graph.changing.values(), *(x for m in forward.models.values() for x in m.inputs)}
         frozen = FrozenWeights([x for x in forward.tensors.values() if x not in others], device)
         runner = partial(Runner, graph, self.state, frozen, device)
-        self.stepper = runner(forward.inputs(), partial(step_outputs, graph, blocks))
+        self.stepper = runner(forward.inputs(), partial(outputs, graph, blocks))
         with ThreadPoolExecutor(1) as pool:  # copying leaves the interpreter free to build
             copied = pool.submit(self.state.start_from, graph.changing)
             if not device.is_thread_safe:

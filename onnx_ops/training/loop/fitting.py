@@ -4,7 +4,7 @@ import errno
 import math
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from onnx_ops.data.dataset import Dataset
 from onnx_ops.data.model_folder import Destination
 from onnx_ops.errors import InputError
 from onnx_ops.training.loop import checkpoints
+from onnx_ops.training.loop.division import Division
 from onnx_ops.training.loop.history import Best, Scored, since_the_best
 from onnx_ops.training.loop.logs import Event
 from onnx_ops.training.loop.trainer import Trainer
@@ -26,6 +27,7 @@ class Plan:
 
     With `keep_best`, the weights that scored best are the result. With a `patience`, the run ends
     once that many scores have followed the best. Without `checkpoint_every`, time decides.
+    `accumulate` batches make one update.
     """
 
     batches: int
@@ -35,6 +37,7 @@ class Plan:
     checkpoint_every: int | None = None
     keep_best: bool = False
     patience: int | None = None
+    accumulate: int = 1
 
 
 @dataclass
@@ -42,7 +45,7 @@ class Run:
     """It prints nothing: each of `listeners` gets every event, as the log has it.
 
     `order` holds each setting that the batches depend on, by its name. `saved_batches` is how many
-    batches the checkpoint holds.
+    batches the checkpoint holds. With a `division`, every rank makes the same calls.
     """
 
     trainer: Trainer
@@ -55,6 +58,7 @@ class Run:
     history: list[Scored] = field(default_factory=list)
     best: Best | None = None
     saved_batches: int = 0
+    division: Division = field(default_factory=Division)
     _has_warned: bool = False
 
     @property
@@ -65,18 +69,31 @@ class Run:
     def _held_out_digest(self) -> str | None:
         return None if self.held_out is None else self.held_out.samples.digest
 
-    def resume(self) -> None:
+    def check_ranks_agree(self) -> None:
+        plan = {name: x for name, x in vars(self.plan).items() if name != "checkpoint"}
+        settings = self.order | {"held-out data": self._held_out_digest} | plan
+        self.division.require_equal({f"the run's {name}": x for name, x in settings.items()})
+
+    def _evaluate(self) -> dict[str, float]:
+        assert self.held_out is not None
+        return self.trainer.evaluate(self.division.for_scoring(self.held_out))
+
+    def _notes(self) -> dict[str, Any]:
         with checkpoints.reading(self.plan.checkpoint) as reader:
             notes = reader.header.notes
             for name, value in self.order.items():
                 if notes.get(name) != value:
                     raise InputError(f"its run had another {name}, so the batches would differ")
+        return notes
+
+    def resume(self) -> None:
+        notes = self.division.from_first("the checkpoint's notes", self._notes)
         if self.held_out is not None and notes.get("held out") == self._held_out_digest:
             self.history = [Scored(**entry) for entry in notes["history"]]
-            if self.plan.keep_best and self._best_path.exists():
+            if self.plan.keep_best and self.division.is_first and self._best_path.exists():
                 self.best = Best.read(self._best_path)
         elif self.held_out is not None:  # the original's scores, while the weights are its own
-            self.history = [Scored(0, self.trainer.evaluate(self.held_out.in_order()))]
+            self.history = [Scored(0, self._evaluate())]
         lr = self.trainer.lr
         self.trainer.load_checkpoint(self.plan.checkpoint)
         self.trainer.lr = lr
@@ -84,7 +101,7 @@ class Run:
 
     def protect_checkpoint(self) -> None:
         """A new run may write over the checkpoint of a finished run, and over nothing else."""
-        if self.plan.checkpoint.exists():
+        if self.division.is_first and self.plan.checkpoint.exists():
             with checkpoints.reading(self.plan.checkpoint) as reader:
                 if not reader.header.notes.get("finished"):
                     raise InputError(
@@ -104,7 +121,7 @@ class Run:
 
     def train(self) -> None:
         """Train to the end, after which `finish` is due. A run that stops early is checkpointed."""
-        trainer, plan, saved_at = self.trainer, self.plan, time.monotonic()
+        trainer, plan, division = self.trainer, self.plan, self.division
         first = trainer.batches
         if (sizes := self.data.samples.sizes) is not None and not first:
             # A sample past the model's limit fails now, and not some hours in.
@@ -114,41 +131,51 @@ class Run:
                     largest.repeat(self.data.batch_size if self.data.whole_batches else 1)
                 )
             )
-        if not first:  # or a later --resume could pick up the run before this one
+        if (
+            division.is_first and not first
+        ):  # or a later --resume could pick up the run before this one
             plan.checkpoint.unlink(missing_ok=True)
-        if self.best is None:
+        if division.is_first and self.best is None:
             self._best_path.unlink(missing_ok=True)
         order = self.data.endless_order(plan.seed, first)
         try:
-            self._score_if_due()
-            while trainer.batches < plan.batches and not self.has_stalled:
-                loss = trainer.step(self.data.batch(next(order)))
-                self.losses.append(float(f"{loss:.5g}"))
-                terms = {f"loss/{name}": term for name, term in trainer.terms.items()}
-                self.report("step", loss=loss, **terms, gradient_norm=trainer.gradient_norm)
-                self._score_if_due()
-                if (
-                    trainer.batches % plan.checkpoint_every == 0
-                    if plan.checkpoint_every
-                    else time.monotonic() - saved_at > _SECONDS_BETWEEN_CHECKPOINTS
-                ):
-                    self._save()
-                    saved_at = time.monotonic()
+            with division.together():
+                self._follow(division.steps(trainer, self.data, order, plan.accumulate))
         except BaseException:
             if trainer.batches > first:
                 self._save()
             raise
+
+    def _follow(self, steps: Iterator[float]) -> None:
+        trainer, plan, saved_at = self.trainer, self.plan, time.monotonic()
+        self._score_if_due()
+        while trainer.batches < plan.batches and not self.has_stalled:
+            loss = next(steps)
+            self.losses.append(float(f"{loss:.5g}"))
+            terms = {f"loss/{name}": term for name, term in trainer.terms.items()}
+            self.report("step", loss=loss, **terms, gradient_norm=trainer.gradient_norm)
+            self._score_if_due()
+            if self.division.size > 1 and trainer.pending:
+                continue  # that checkpoint would need all ranks, whose clocks differ
+            if (
+                trainer.batches % plan.checkpoint_every == 0
+                if plan.checkpoint_every
+                else time.monotonic() - saved_at > _SECONDS_BETWEEN_CHECKPOINTS
+            ):
+                self._save()
+                saved_at = time.monotonic()
 
     def _score_if_due(self) -> None:
         done, plan = self.trainer.batches, self.plan
         if self.held_out is None or (done % plan.score_every and done < plan.batches):
             return
         if not self.history or self.history[-1].batches < done:
-            self.history.append(Scored(done, self.trainer.evaluate(self.held_out.in_order())))
+            self.history.append(Scored(done, self._evaluate()))
             self.report("scores", **self.history[-1].scores)
         latest = self.history[-1]
         if (
             plan.keep_best
+            and self.division.is_first
             and self.trainer.steps
             and (self.best is None or latest.rank < self.best.scored.rank)
         ):
@@ -164,7 +191,7 @@ class Run:
         """Write the model, if there is an `output`, and only then the larger checkpoint."""
         try:
             if output is not None:
-                self._write_result(output)
+                self.division.from_first("the result", lambda: self._write_result(output))
         except BaseException:
             self._save()
             raise

@@ -79,7 +79,7 @@ def _model(
 
 
 def step_outputs(graph: TrainingGraph, blocks: Sequence[Block], weights: Named) -> Named:
-    reports, measured = graph.gradients_and_statistics(weights)
+    reports, measured = graph.gradients_and_statistics(weights, counted=True)
     return {**reports, **{block.key: block.joined(measured) for block in blocks}}
 
 

@@ -3,9 +3,9 @@
 import math
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import onnx
 from numpy.typing import ArrayLike
@@ -17,15 +17,18 @@ from onnx_ops.errors import InputError
 from onnx_ops.graph.files.models import FilePath
 from onnx_ops.graph.shapes.tensor_info import Array
 from onnx_ops.training.adapt.lora import LoRA
-from onnx_ops.training.adapt.saving import Saver
+from onnx_ops.training.adapt.saving import Saver, base_path
 from onnx_ops.training.arguments import require_count, require_number
 from onnx_ops.training.forward_graph import LossLike
 from onnx_ops.training.loop import checkpoints
 from onnx_ops.training.loop.device import Device
 from onnx_ops.training.loop.engine import Engine
 from onnx_ops.training.loop.exclusive import ForkSafeLock, uninterrupted
+from onnx_ops.training.loop.gradients import Gradients, in_blocks, reports_of, terms_of
+from onnx_ops.training.loop.mpi.joining import team_of
 from onnx_ops.training.loop.resuming import Resumption, is_regrouped
 from onnx_ops.training.loop.scoring import mean_scores
+from onnx_ops.training.loop.solo import Measured, Reports
 from onnx_ops.training.optim import optimizers
 from onnx_ops.training.optim.schedules import Schedule
 from onnx_ops.training.optim.update import OptimizerLike, UpdateConfig
@@ -33,6 +36,9 @@ from onnx_ops.training.preparation import Preparation
 from onnx_ops.training.weights.given import checked_weights
 from onnx_ops.training.weights.parameters import Patterns
 from onnx_ops.training.weights.sources import Models, Sources
+
+if TYPE_CHECKING:
+    from mpi4py import MPI
 
 
 class NotPicklableError(InputError, TypeError):
@@ -61,12 +67,15 @@ class Trainer:
         recompute: Whether the backward pass computes activations again, which saves memory.
         precision: "int8" makes a step's frozen matrix products faster, and approximate.
         tf32: Whether CUDA may multiply float32 with 10 bits of precision. See `session`.
+        comm: An mpi4py communicator. Its ranks all make the same calls, each with its own shard
+            of a batch, and train as one process would on the joined batch. Only rank 0 writes.
 
     Attributes:
         lr: May be changed between steps.
         terms: The named terms of the last batch's loss.
         gradient_norm: That of the last update, before clipping.
         batches: The calls of `step` since training began.
+        pending: Those of them that wait for an update.
         skipped_steps: The updates that were left out for a gradient that was not finite.
         too_short: The CTC samples that had too few frames for their labels.
     """
@@ -90,28 +99,38 @@ class Trainer:
         recompute: bool = False,
         precision: str = "float32",
         tf32: bool | None = None,
+        comm: "MPI.Intracomm | None" = None,
     ) -> None:
-        self._config = UpdateConfig.of(optimizer, clip_norm, schedule)
-        require_number("lr", lr)
-        require_count("accumulate", accumulate)
         self.lr = lr
         self.terms: dict[str, float] = {}
-        self.batches = self.skipped_steps = self.too_short = 0
+        self.batches = self.skipped_steps = self.too_short = self.pending = 0
         self.gradient_norm = math.nan
-        self._accumulate, self._pending = int(accumulate), 0
-        self._device, self._lock = Device(runtime.device(provider), threads, tf32), ForkSafeLock()
-        arguments = Preparation(loss, of, wrt, update_batch_norm, lora, recompute, precision)
-        with collector_paused(), self._device.turn():
-            self._sources = model if isinstance(model, Sources) else Sources(model)
-            graph, adaptation = arguments.apply(self._sources.imported)
-            self._engine = Engine(graph, self._config, self._device)
+        self._team, self._lock = team_of(comm), ForkSafeLock()
+        with self._team.together():
+            self._config = UpdateConfig.of(optimizer, clip_norm, schedule)
+            require_number("lr", lr)
+            require_count("accumulate", accumulate)
+            self._accumulate = int(accumulate)
+            threads = self._team.claim_share(runtime.provider_name(provider), threads)
+            self._device = Device(runtime.device(provider), threads, tf32)
+            arguments = Preparation(loss, of, wrt, update_batch_norm, lora, recompute, precision)
+            with collector_paused(), self._device.turn():
+                self._sources = model if isinstance(model, Sources) else Sources(model)
+                graph, adaptation = arguments.apply(self._sources.imported)
+                self._team.use(self._team.engine_for(graph, self._config, self._device))
+                self._team.require_equal(self._sources, arguments, self._config, lr, accumulate)
         self._saver = Saver(self._sources, adaptation)
         self._resumption = Resumption(graph, self._sources.imported, arguments)
         self._lora = None if lora is None else f"rank {lora.rank} and alpha {float(lora.alpha)}"
 
+    @property
+    def _engine(self) -> Engine:
+        return self._team.engine
+
     @contextmanager
-    def _exclusive(self) -> Iterator[None]:
-        with self._device.turn(), self._lock:
+    def _exclusive(self, *, on_every_rank: bool = False) -> Iterator[None]:
+        shared = self._team.together() if on_every_rank else nullcontext()
+        with self._device.turn(), self._lock, shared:
             yield
 
     def __reduce__(self) -> NoReturn:
@@ -126,51 +145,78 @@ class Trainer:
         with self._lock:
             return self._engine.state.steps
 
-    def step(self, batch: Batch) -> float:
+    def step(self, batch: Batch | None) -> float:
         """Learn from `batch`, a dict of arrays, and return its loss before the update.
 
         With `accumulate=n`, every nth call updates the weights, with the mean of n gradients.
+        With `comm`, a shard may have no samples, or be `None`. The loss is the joined batch's.
         """
-        with self._exclusive():
-            require_number("lr", self.lr)
-            reports, measured = self._engine.stepper.measure(batch)
-            too_short, skipped = int(reports.get("too_short", 0)), False
-            with uninterrupted():
-                self._engine.updater.accumulate(measured)
-                self._pending = (self._pending + 1) % self._accumulate
-                if not self._pending:
-                    self.gradient_norm = self._engine.updater.apply(self.lr, 1 / self._accumulate)
-                    skipped = not math.isfinite(self.gradient_norm)
-                self.terms = {
-                    n: reports[f"loss/{n}"] for n in self._engine.graph.forward.objective.terms
-                }
-                self.batches += 1
-                self.skipped_steps += skipped
-                self.too_short += too_short
-            if skipped:
-                cause = (
-                    f"the gradient is not finite at batch {self.batches}, so the step was skipped"
-                )
-                warnings.warn(cause, RuntimeWarning, stacklevel=2)
-            if too_short and too_short == self.too_short:
-                cause = (
-                    f"{too_short} of the samples of batch {self.batches} had too few frames for "
-                    "their labels, and added nothing to the loss; further ones are only counted"
-                )
-                warnings.warn(cause, RuntimeWarning, stacklevel=2)
-        return reports["loss"]
+        with self._exclusive(on_every_rank=True):
+            return self._learn(self._team.measure(batch))["loss"]
 
-    def evaluate(self, batches: Batch | Iterable[Batch]) -> dict[str, float]:
+    def compute_gradients(self, batch: Batch | None) -> Gradients:
+        """The first half of `step`: the gradients of `batch` by name, unclipped. Nothing changes.
+
+        With `comm`, every rank gets those of the joined batch.
+        """
+        with self._exclusive(on_every_rank=True):
+            reports, blocks = self._team.gradients(self._team.measure(batch))
+        parts = {
+            name: x for block, whole in blocks.items() for name, x in block.split(whole).items()
+        }
+        return Gradients({name: parts[name] for name in self._engine.graph.changing}, reports)
+
+    def apply_gradients(self, gradients: Mapping[str, ArrayLike]) -> None:
+        """The second half of `step`: accumulate, clip and update, or skip what is not finite.
+
+        `gradients` has an array for each name of `weights`. With `comm`, it is equal on all ranks.
+        """
+        with self._exclusive(on_every_rank=True):
+            blocks = in_blocks(gradients, self._engine.state.blocks)
+            self._learn(self._team.given(blocks, reports_of(gradients)))
+
+    def _steps_in_turn(self, batch: Batch | None, turns: Iterable[bool]) -> Iterator[float]:
+        """Steps of one update, on batches that cannot be split. One of `turns` is this rank's."""
+        with self._exclusive(on_every_rank=True):
+            measured = self._team.measure(batch, whole=True)
+        for is_own in turns:
+            with self._exclusive(on_every_rank=True):
+                loss = self._learn(measured if is_own else None)["loss"]
+            yield loss
+
+    def _learn(self, measured: Measured | None) -> Reports:
+        require_number("lr", self.lr)
+        with self._team.adding(measured, self.lr) as reports:
+            too_short, skipped = int(reports.get("too_short", 0)), False
+            self.pending = (self.pending + 1) % self._accumulate
+            if not self.pending:
+                self.gradient_norm = self._team.update(self.lr, 1 / self._accumulate)
+                skipped = not math.isfinite(self.gradient_norm)
+            self.terms = terms_of(reports)
+            self.batches += 1
+            self.skipped_steps += skipped
+            self.too_short += too_short
+        if skipped and self._team.is_first:
+            cause = f"the gradient is not finite at batch {self.batches}, so the step was skipped"
+            warnings.warn(cause, RuntimeWarning, stacklevel=3)
+        if too_short and too_short == self.too_short and self._team.is_first:
+            cause = (
+                f"{too_short} of the samples of batch {self.batches} had too few frames for "
+                "their labels, and added nothing to the loss; further ones are only counted"
+            )
+            warnings.warn(cause, RuntimeWarning, stacklevel=3)
+        return reports
+
+    def evaluate(self, batches: Batch | Iterable[Batch] | None) -> dict[str, float]:
         """The mean `loss` over one batch or several, and its terms or its metric. Nothing changes.
 
         The metric is `error_rate` for ctc, `accuracy` for cross-entropy and bce, and that and
         `perplexity` for causal-lm. There is no dropout, and BatchNorm uses its stored statistics.
+        With `comm`, the scores are over the batches of all ranks, of which each has any number.
         """
-        with self._exclusive():
-            sums = map(
-                self._engine.scorer.run, [batches] if isinstance(batches, Mapping) else batches
-            )
-            return mean_scores(sums, self._engine.graph.forward.objective)
+        with self._exclusive(on_every_rank=True):
+            each = [batches] if batches is None or isinstance(batches, Mapping) else batches
+            return mean_scores(self._team.score_sums(each), self._engine.graph.forward.objective)
 
     def predict(self, batch: Batch) -> dict[str, Any]:
         """The model's outputs for `batch` by name, with the current weights and as in `evaluate`.
@@ -197,6 +243,7 @@ class Trainer:
             checked = checked_weights(arrays, self._engine.graph.changing)
             with uninterrupted():
                 self._engine.state.write(checked, checked.__getitem__)
+                self._team.weights_were_set()
 
     def to_proto(self, key: str | None = None) -> onnx.ModelProto:
         """The model as `save` writes it. `key` picks one of several."""
@@ -210,7 +257,8 @@ class Trainer:
         For several models, `path` is a folder, and each is written there as `<key>.onnx`.
         """
         with self._exclusive():
-            self._saver.save(self._engine.values(), path)
+            if self._team.is_first:
+                self._saver.save(self._engine.values(), path)
 
     def save_adapter(self, path: FilePath, base: FilePath | None = None) -> Path:
         """Write the adapters to `path`, as onnxruntime's `.onnx_adapter`, and the model for them.
@@ -219,59 +267,63 @@ class Trainer:
         any adapter of the same layers, and holds the weights that `wrt` trained beside them.
         """
         with self._exclusive():
+            if not self._team.is_first:
+                return base_path(path, base)
             return self._saver.save_adapter(self._engine.values(), path, base)
 
     def load_adapter(self, path: FilePath) -> None:
         """Set the adapters to those in a file that `save_adapter` wrote."""
-        self.set_weights(self._saver.read_adapter(path))
+        with self._exclusive(on_every_rank=True), self._team.first_ranks_file(path) as own:
+            self.set_weights(self._saver.read_adapter(own))
 
     def save_checkpoint(self, path: FilePath, notes: Mapping[str, Any] | None = None) -> None:
-        """Write all that is needed to go on. `notes` are stored as JSON, for the caller."""
-        with self._exclusive():
+        """Write all that is needed to go on. `notes` are stored as JSON, for the caller.
+
+        With `comm`, rank 0 may call it alone, except between the batches of one update.
+        """
+        with self._exclusive(), self._team.pending_sums() if self.pending else nullcontext():
+            if not self._team.is_first:
+                return
             header = checkpoints.Header(
                 model=self._sources.fingerprint,
                 optimizer=optimizers.identity(self._config.optimizer),
                 lr=float(self.lr),
                 accumulate=self._accumulate,
                 batches=self.batches,
-                pending=self._pending,
+                pending=self.pending,
                 skipped_steps=self.skipped_steps,
                 too_short=self.too_short,
                 notes=dict(notes or {}),
             )
-            arrays = self._engine.state.read(self._engine.state.layout(self._pending > 0))
+            arrays = self._engine.state.read(self._engine.state.layout(self.pending > 0))
             checkpoints.write(
                 path, header, arrays, regrouped=is_regrouped(self._engine.graph), lora=self._lora
             )
 
     def load_checkpoint(self, path: FilePath) -> dict[str, Any]:
-        """Go on from a checkpoint, and return its notes. If it is refused, nothing changes."""
-        with self._exclusive(), checkpoints.reading(path) as reader:
+        """Go on from a checkpoint, and return its notes. If it is refused, nothing changes.
+
+        With `comm`, only rank 0 needs to have the file.
+        """
+        with (
+            self._exclusive(on_every_rank=True),
+            self._team.first_ranks_file(path) as own,
+            checkpoints.reading(own) as reader,
+        ):
             header, optimizer = reader.header, optimizers.identity(self._config.optimizer)
-            if header.model != self._sources.fingerprint:
-                raise InputError(
-                    "it is a checkpoint of another model",
-                    remedy="Resume with the model that training started from",
-                )
-            if header.optimizer != optimizer:
-                raise InputError(f"its optimizer is {header.optimizer}, not {optimizer}")
-            if header.pending and header.accumulate != self._accumulate:
-                raise InputError(f"it is in the middle of a step of {header.accumulate} batches")
-            if reader.lora != self._lora:
-                theirs, ours = (
-                    f"LoRA of {x}" if x else "no LoRA" for x in (reader.lora, self._lora)
-                )
-                raise InputError(f"it has {theirs}, and the Trainer has {ours}")
+            reader.check_settings(
+                self._sources.fingerprint, optimizer, self._accumulate, self._lora
+            )
             engine = self._engine
             if (graph := self._resumption.graph_for(reader)) is not engine.graph:
-                engine = Engine(graph, self._config, self._device)
+                engine = self._team.engine_for(graph, self._config, self._device)
             reader.check(layout := engine.state.layout(header.pending > 0))
             if graph is not self._resumption.graph:
                 self._resumption.warn(graph)
-            with uninterrupted():
-                self._engine = engine
+            with self._team.all_at_once("the end of load_checkpoint()"):
                 engine.state.sums.clear()
                 engine.state.write(layout, reader.tensor)
-                self.lr, self.batches, self._pending = header.lr, header.batches, header.pending
+                self._team.use(engine)
+                self.lr, self.batches, self.pending = header.lr, header.batches, header.pending
                 self.skipped_steps, self.too_short = header.skipped_steps, header.too_short
         return header.notes

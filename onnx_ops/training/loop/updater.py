@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 
 import numpy as np
@@ -47,11 +47,14 @@ class Updater:
                 new = self._run(session, block, {"total": total}, {"term": term}, {})
                 self._state.sums[block] = new["total"]
 
-    def apply(self, lr: float, scale: float) -> float:
-        """Take a step with `scale` times the sums, if their norm is finite. Returns that norm."""
+    def apply(self, lr: float, scale: float, agreed: Callable[[float], float] = float) -> float:
+        """Take a step with `scale` times the sums, if their norm is finite. Returns that norm.
+
+        `agreed` makes of it the one that all ranks use.
+        """
         state, limit = self._state, self._config.clip_norm
         gradients = {b: x for b, x in state.sums.items() if isinstance(b.mover, UpdateRule)}
-        norm = scale * math.sqrt(self._squares(gradients))
+        norm = agreed(scale * math.sqrt(self._squares(gradients)))
         if math.isfinite(norm):
             clip = 1.0 if limit is None else min(limit / (norm + NORM_EPSILON), 1.0)
             state.steps += 1

@@ -4,12 +4,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnx_ops.data.texts import SECOND
+from onnx_ops.data.texts import PLACES, SECOND
 from onnx_ops.errors import InputError
 from onnx_ops.graph.builder import input, op
-from onnx_ops.graph.helpers import arange
-from onnx_ops.graph.nodes import Tensor
+from onnx_ops.graph.helpers import arange, sum_over_ranks
+from onnx_ops.graph.nodes import Tensor, constant
 from onnx_ops.graph.reading.inclusion import ModelTensors
+from onnx_ops.graph.shapes.symbols import Symbol
+from onnx_ops.graph.shapes.tensor_info import TensorInfo
 from onnx_ops.training.losses.objective import Objective, count_true, mean_of
 from onnx_ops.training.losses.outputs import find_output
 
@@ -25,6 +27,7 @@ class InBatchContrastive:
     The second texts have the model's inputs behind `second/`, and may be more than the first.
     `unrelated[i, j]` is false for a second text that must not count against text i.
     An output `of` with a vector for each token is averaged under `mask`, or gives its first.
+    A shard has only the second texts at `second_places`, and gets the others' from their ranks.
     """
 
     of: str | None
@@ -39,14 +42,19 @@ class InBatchContrastive:
         others = {k: input(SECOND + k, x.dtype, [None, *_static(x)[1:]]) for k, x in fed.items()}
         unrelated = input("unrelated", np.bool_, [None, None])
         firsts, seconds = (self._embedding(run, name) for run in (model, model(others)))
-        rows, count = arange(firsts.size(0))[:, None], firsts.size(0)
-        counts = unrelated | op.Equal(rows, arange(seconds.size(0)))
+        facts = TensorInfo(np.dtype(np.int64), (Symbol(),))
+        given = Tensor(facts, name=PLACES, data=constant([]).data)
+        places = op.Concat(given, arange(seconds.size(0)), axis=0)[: seconds.size(0)]
+        columns, count = arange(unrelated.size(1)), firsts.size(0)
+        seconds = sum_over_ranks(op.Equal(columns[:, None], places).astype(seconds.dtype) @ seconds)
+        rows = places[:count, None]
+        counts = unrelated | op.Equal(rows, columns)
         scores = op.Where(counts, _SCALE * (firsts @ seconds.swapaxes(0, 1)), _NEVER)
         loss = -op.GatherElements(op.LogSoftmax(scores), rows, axis=1).sum()
         pooling = "its first token" if self.first_token else f"averaged under {self.mask!r}"
         return Objective(
             mean_of(loss, count),
-            [*others.values(), unrelated],
+            [*others.values(), unrelated, given],
             count,
             {"accuracy": lambda: (count_true(op.Equal(op.ArgMax(scores, axis=1), rows)), count)},
             reading=f"{name!r}{f', {pooling},' * (output.rank == 3)} as embeddings, whose cosines "

@@ -37,7 +37,7 @@ def objective_of_result(result: object, known: set[Tensor]) -> Objective:
     value = reduce(add, (term.astype(widest) for term in terms.values()))
     read = leaves([value])
     inputs = [x for x in read if x not in known and _is_input(x)]
-    return Objective(value, inputs, _samples(read), terms={} if "loss" in terms else terms)
+    return Objective(value, inputs, samples_of(read), terms={} if "loss" in terms else terms)
 
 
 def _is_input(leaf: Tensor) -> bool:
@@ -45,8 +45,8 @@ def _is_input(leaf: Tensor) -> bool:
     return leaf.data is None or leaf.shape != stored_shape(leaf)
 
 
-def _samples(read: Sequence[Tensor]) -> Size:
-    """The size of a batch, by which `evaluate` weighs its loss."""
+def samples_of(read: Sequence[Tensor]) -> Size:
+    """The size of a batch, by which `evaluate` and several ranks weigh its loss."""
     inputs = [x for x in read if x.data is None and x.facts.shape]
     for x in inputs:
         for axis, size in enumerate(x.shape):

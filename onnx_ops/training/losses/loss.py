@@ -6,12 +6,13 @@ from dataclasses import dataclass, field, fields, replace
 from numbers import Integral, Real
 
 from onnx_ops.errors import InputError, suggest
-from onnx_ops.graph.nodes import Tensor
+from onnx_ops.graph.nodes import Tensor, leaves
 from onnx_ops.graph.reading.inclusion import ModelTensors
 from onnx_ops.training.arguments import require_number
 from onnx_ops.training.losses import classification, regression
 from onnx_ops.training.losses.causal_lm import causal_lm
 from onnx_ops.training.losses.ctc import ctc
+from onnx_ops.training.losses.functions import samples_of
 from onnx_ops.training.losses.objective import Objective
 from onnx_ops.training.losses.outputs import as_scalar, find_output
 from onnx_ops.training.losses.reading.scores import check_kind
@@ -106,7 +107,7 @@ def objective_of(loss: Loss, model: ModelTensors, of: str | None) -> Objective:
     if of not in (None, loss.name):
         raise InputError(f"the loss is the model's own {loss.name!r}, so `of` has no use")
     value = as_scalar(find_output(model, loss.name)[1], "the loss")
-    return Objective(value, reading=f"{loss.name!r} as it is")
+    return Objective(value, count=samples_of(leaves([value])), reading=f"{loss.name!r} as it is")
 
 
 def _class_weights(given: object) -> tuple[float, ...]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from onnx_ops.errors import InputError
 from onnx_ops.graph.builder import op
+from onnx_ops.graph.helpers import sum_over_ranks
 from onnx_ops.graph.nodes import Size, Tensor, as_tensor
 from onnx_ops.graph.shapes.tensor_info import Array
 
@@ -41,8 +42,8 @@ class Objective:
 
 def mean_of(total: Tensor, count: Size) -> Tensor:
     """The mean of no terms is 0."""
-    divisor = as_tensor(count).astype(total.dtype)
-    return total / op.Where(divisor > 0, divisor, 1.0)
+    divisor = sum_over_ranks(as_tensor(count).astype(total.dtype))
+    return sum_over_ranks(total) / op.Where(divisor > 0, divisor, 1.0)
 
 
 def count_true(condition: Tensor) -> Tensor:
