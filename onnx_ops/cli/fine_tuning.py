@@ -216,7 +216,8 @@ def train(
     )
     with about(data), display.training():
         run.train()
-    run.finish(replace(destination, classes=job.classes) if trainer.steps else None)
+    destination = replace(destination, classes=job.classes, characters=job.characters)
+    run.finish(destination if trainer.steps else None)
     if not trainer.steps:
         complain("No step had a finite gradient, so nothing was learnt. Look for NaN in the data.")
         raise typer.Exit(FAILED)
@@ -252,7 +253,9 @@ def _claim(
         context.with_resource(reserved(destination.path))
     if destination.source is None or destination.model.parent.is_dir():
         written = [destination.model, *written]
-    claim_outputs(context, written, ModelFolder.of(model).model, *read)
+    source = ModelFolder.of(model)
+    companions = source.companions().values() if source.model.is_file() else ()
+    claim_outputs(context, written, source.model, *read, *companions)
 
 
 def _settings(
@@ -275,7 +278,7 @@ def _settings(
     steps, recipe = plan.batches // accumulate, job.recipe(wrt, lora=lora)
     warmup = chosen("warmup_steps", round(defaults.warmup_share * steps))
     cosine, lr = chosen("cosine", defaults.cosine), chosen("lr", recipe.lr)
-    groups = recipe.groups if lr == recipe.lr else {}
+    groups = recipe.groups if chosen("lr", None) is None else {}
     rates = [f"The learning rate is {lr:g}"]
     rates += {f"{lr * group['lr_factor']:g} for the head" for group in groups.values()}
     rates += [f"with a warm-up to step {warmup}"] * bool(warmup) + ["then along a cosine"] * cosine

@@ -132,10 +132,20 @@ class UpdateOptions:
         ),
     ] = None
     clip_norm: Annotated[
-        float | None, typer.Option(help="Scale the gradients down to this global norm.")
+        float | None,
+        typer.Option(
+            help="Scale the gradients down to this global norm. "
+            "Default: off, or in `train` what suits the data."
+        ),
     ] = None
     warmup_steps: Annotated[
-        int, typer.Option(min=0, help="Raise the learning rate over this many steps.")
+        int,
+        typer.Option(
+            min=0,
+            show_default=False,
+            help="Raise the learning rate over this many steps. "
+            "Default: 0, or in `train` what suits the data.",
+        ),
     ] = 0
     update_batch_norm: Annotated[
         bool,

@@ -2,6 +2,7 @@
 
 import json
 import os.path
+import unicodedata
 from collections.abc import Mapping
 from datetime import datetime
 from typing import Any, NoReturn
@@ -123,4 +124,4 @@ def _message(number: int, given: Message) -> Message:
         and not message.get("tool_calls")
     ):
         raise InputError(f"message {number} has no content")
-    return message | {"role": _ROLES[role], "content": content}
+    return message | {"role": _ROLES[role], "content": unicodedata.normalize("NFC", content)}

@@ -13,6 +13,8 @@ from onnx_ops.errors import InputError, suggest
 from onnx_ops.graph.shapes.tensor_info import Array
 
 _WHOLE_NUMBER = re.compile(r"(-?\d{1,9})[.,]0+")
+# What pandas and spreadsheets write where a value is missing.
+_NO_VALUE = re.compile(r"nan|NaN|<NA>|#N/A|#[A-Z/0]+[!?]")
 _FRACTION = re.compile(r"-?\d*[.,]\d+")
 
 
@@ -21,10 +23,15 @@ def class_name(text: str) -> str:
     return " ".join(unicodedata.normalize("NFC", text).replace("\u200b", "").split())
 
 
+def _loosely(name: str) -> str:
+    """A label without its case, its width or a final full stop."""
+    return unicodedata.normalize("NFKC", name).casefold().removesuffix(".")
+
+
 class Labels:
     """Each sample's label, in the order of reading. `places` has where each was first met.
 
-    If they were `typed`, one that differs from another only in case is that one.
+    If they were `typed`, one that differs from another only as `_loosely` says is that one.
     """
 
     def __init__(self, *, typed: bool) -> None:
@@ -38,6 +45,8 @@ class Labels:
         name = class_name(text)
         if self._typed and (whole := _WHOLE_NUMBER.fullmatch(name)):
             name = whole[1]
+        if self._typed and _NO_VALUE.fullmatch(name):
+            raise InputError(f"its label is {name}, which stands for a missing value")
         if self._typed and _FRACTION.fullmatch(name):
             raise InputError(f"its label {name} is a fraction, and not the name of a class")
         self.places.setdefault(name, place)
@@ -45,7 +54,7 @@ class Labels:
         return name
 
     def _key(self, name: str) -> str:
-        return name.casefold() if self._typed else name
+        return _loosely(name) if self._typed else name
 
     def names(self) -> list[str]:
         """The classes, sorted: as numbers if they all are."""
@@ -66,12 +75,12 @@ class Labels:
     def indices(self, classes: Sequence[str], remedy: str) -> dict[str, int]:
         """Each label's index in `classes`. If no label is a name of theirs, numbers are indices."""
         exact = {class_name(name): index for index, name in enumerate(classes)}
-        folded = {name.casefold(): index for name, index in exact.items()}
+        folded = {_loosely(name): index for name, index in exact.items()}
         if all(is_index(x) and x not in exact for x in self.places) and not all(
             map(is_index, exact)
         ):
             exact = {str(index): index for index in range(len(classes))}
-        found = {name: exact.get(name, folded.get(name.casefold(), -1)) for name in self.places}
+        found = {name: exact.get(name, folded.get(_loosely(name), -1)) for name in self.places}
         if unknown := [name for name, index in found.items() if index < 0]:
             listed = ", ".join(map(repr, classes[:8])) + ", ..." * (len(classes) > 8)
             cause = f"{unknown[0]!r} is none of the {len(classes)} classes ({listed})"

@@ -1,6 +1,7 @@
 """Which column of a table plays which role: as the user says, by its name, or by what it holds."""
 
 import math
+import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -127,7 +128,7 @@ def _is_empty(value: object) -> bool:
 def _as_text(value: object, role: str) -> str:
     if not isinstance(value, str | int | float):
         raise InputError(f"its {role} is a {type(value).__name__}, not a text or a number")
-    return str(value)
+    return unicodedata.normalize("NFC", str(value))  # macOS may write a letter and its accent apart
 
 
 def repeats(values: list[str]) -> bool:

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,11 +13,13 @@ from onnx_ops.data.text_files import read_settings
 from onnx_ops.errors import InputError
 from onnx_ops.graph.files.atomic import atomic_write, check_writable
 
+# Both list a PaddleOCR recogniser's characters.
+_DICTIONARY, _PADDLE_SETTINGS = re.compile(r".*(dict|keys).*\.txt"), "inference.yml"
 # What transformers, sentence-transformers and onnxruntime-genai keep beside the weights.
 _COMPANION = re.compile(
     r"(.*_)?config(_.*)?\.json|(tokenizer|vocab|added_tokens|special_tokens_map|modules)\.json"
-    r"|chat_template\.json|.*\.(jinja|model|tiktoken)|(vocab|merges|.*dict|.*keys.*)\.txt"
-    r"|inference\.yml|(LICEN[CS]E|NOTICE)(\..*)?"
+    r"|chat_template\.json|.*\.(jinja|model|tiktoken)|(vocab|merges)\.txt"
+    rf"|{_DICTIONARY.pattern}|{_PADDLE_SETTINGS}|(LICEN[CS]E|NOTICE)(\..*)?"
 )
 
 
@@ -63,12 +66,14 @@ class ModelFolder:
 class Destination:
     """Where a trained model goes: to the file `path`, or with its `source`'s files to that folder.
 
-    `classes` are those of a new head, for the folder's config.json.
+    `classes` are those of a new head, for the folder's config.json. `characters` are those of a
+    recogniser, if they have changed, for the folder's dictionary.
     """
 
     path: Path
     source: ModelFolder | None = None
     classes: Sequence[str] | None = None
+    characters: Sequence[str] | None = None
 
     @property
     def model(self) -> Path:
@@ -99,14 +104,22 @@ class Destination:
             for name, file in ({} if self.source is None else self.source.companions()).items():
                 (self.path / name).parent.mkdir(parents=True, exist_ok=True)
                 with atomic_write(self.path / name) as scratch:
-                    if name.name == "config.json" and self.classes and not name.match("[0-9]_*/*"):
-                        scratch.write_bytes(_with_classes(read_settings(file), self.classes))
-                    else:
-                        shutil.copyfile(file, scratch)
+                    self._copy(name, file, scratch)
             self.model.parent.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise InputError(f"cannot write {self.path}: {error.strerror}") from error
         save(self.model)
+
+    def _copy(self, name: Path, file: Path, target: Path) -> None:
+        if self.classes and name.name == "config.json" and not name.match("[0-9]_*/*"):
+            target.write_bytes(_with_classes(read_settings(file), self.classes))
+        elif self.characters and _DICTIONARY.fullmatch(name.name):
+            target.write_bytes("".join(f"{x}\n" for x in self.characters).encode())
+        else:
+            shutil.copyfile(file, target)
+            if self.characters and name.name == _PADDLE_SETTINGS:
+                cause = f"{self.path / name} lists the old characters"
+                warnings.warn(f"{cause}. Replace them by the model's own", stacklevel=2)
 
 
 def _genai_models(folder: Path) -> dict[str, str]:

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import groupby, islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ Cells = list[str]
 _PREVIEW_ROWS, _MOST_TITLE_ROWS = 500, 10
 # On a tie, the one that is rarest inside a text wins.
 _DELIMITERS = "\t;|,"
-_LONGEST_CELL = 2**24
+_LONGEST_CELL, _LONGEST_PARAGRAPH = 2**24, 2**16
 _NO_HEADING = re.compile(r"[-+]?\d+([.,]\d+)?|.*\.(wav|flac|mp3|ogg|opus)|.{60,}", re.I | re.S)
 
 
@@ -65,13 +65,19 @@ def open_table(path: Path, headings: Collection[str]) -> Table:
 
 
 def paragraphs(path: Path) -> Table:
-    """A plain text file as one column `text`. An empty line ends a row."""
+    """A plain text file as one column `text`. An empty line ends a row.
+
+    So does the line that makes it very long, or a file without empty lines would be read whole.
+    """
 
     def entries() -> Iterator[Entry]:
-        for is_text, run in groupby(enumerate(lines_of(path), 1), lambda x: bool(x[1].strip())):
-            numbers, lines = zip(*run, strict=True)
-            if is_text:
-                yield f"{path}, line {numbers[0]}", {"text": "".join(lines).strip("\n")}
+        text, first = "", 0
+        for number, line in enumerate(chain(lines_of(path), [""]), 1):
+            if text and (not line.strip() or len(text) > _LONGEST_PARAGRAPH):
+                yield f"{path}, line {first}", {"text": text.removesuffix("\n")}
+                text = ""
+            if line.strip():
+                text, first = text + line, first if text else number
 
     return Table(path, ["text"], entries)
 

@@ -3,6 +3,7 @@
 import json
 import math
 import unicodedata
+import warnings
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -67,6 +68,7 @@ def read_lines(
     Where a row lists several images, each is a sample. Paths start at `root`, or at the list.
     """
     new: dict[str, str] = {}
+    spaced = None
     folders = [root] if root else [records.source.parent, Path()]
     for number, row in enumerate(lines_of(records.source), 1):
         if row.strip():
@@ -78,7 +80,11 @@ def read_lines(
                     record = {"text": text, "width": width}
                     records.add(record, line_format.padded_width(width), file)
                 new = {x: place for x in text if x not in known} | new
+                spaced = spaced or (text != text.strip(" ") and place)
     records.check()
+    if spaced:
+        cause = f"{spaced}: its text starts or ends with a space, which is learnt as a character"
+        warnings.warn(cause, stacklevel=2)
     return new
 
 

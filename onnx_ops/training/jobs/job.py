@@ -59,6 +59,7 @@ class Job:
         folder: The model's file, and those that belong to it.
         usual_weights: What trains by default, if that is not everything.
         sees_padding: Whether a sample's outputs change with the padding of its batch.
+        characters: Those of a text recogniser, if they have changed.
     """
 
     model: Sources
@@ -74,6 +75,7 @@ class Job:
     folder: ModelFolder
     usual_weights: list[str] | None = None
     sees_padding: bool = False
+    characters: list[str] | None = None
 
     def for_scoring(self, data: Dataset) -> Dataset:
         """`data` in batches that give the scores of the deployed model, which gets no padding."""

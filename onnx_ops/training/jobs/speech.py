@@ -15,6 +15,7 @@ from onnx_ops.training.jobs.job import Defaults, Job
 from onnx_ops.training.weights.parameters import matches
 
 _DEFAULTS = Defaults(batch_size=4, epochs=3, lr=2e-5, lora_lr=5e-4)
+_CONFIG = "preprocessor_config.json"
 _OPTIONS = "skip_bad tokenizer columns root preprocessor".split()
 # wav2vec2's authors leave these convolutions as they are, and they cost much of a step.
 _FRONT_END = "*feature_extractor*"
@@ -24,7 +25,7 @@ def speech_job(draft: Draft) -> Job:
     options = draft.options
     options.refuse_all_but(_OPTIONS, "sound files")
     vocabulary = Vocabulary.read(path := draft.companion("vocab.json"))
-    sound_format, source = _sound_format(draft)
+    sound_format, source = _sound_format(draft, path)
     frames, classes = _frames(draft, sound_format)
     if not classes // 2 <= max(vocabulary.ids.values()) < classes:
         cause = f"it has {len(vocabulary.ids)} tokens, but the model {classes} classes"
@@ -55,11 +56,12 @@ def speech_job(draft: Draft) -> Job:
     return replace(job, held_out=job.held_out and job.for_scoring(job.held_out))
 
 
-def _sound_format(draft: Draft) -> tuple[SoundFormat, str]:
+def _sound_format(draft: Draft, vocabulary: Path) -> tuple[SoundFormat, str]:
     waves = [x for x in draft.inputs if x.dtype and x.dtype.is_floating_point()]
     masks = [x for x in draft.inputs if x.name == "attention_mask"]
-    given = draft.options.preprocessor
-    path = draft.folder.find("preprocessor_config.json") if given is None else Path(given)
+    path = draft.folder.find(_CONFIG) if (x := draft.options.preprocessor) is None else Path(x)
+    if path is None and vocabulary.with_name(_CONFIG).is_file():
+        path = vocabulary.with_name(_CONFIG)
     settings = read_settings(path)
     rate = settings.get("sampling_rate", 16000)
     if not isinstance(rate, int) or not 1000 <= rate <= 384000:

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -45,7 +46,8 @@ def text_lines_job(draft: Draft) -> Job:
     # Of a character that is listed twice, PaddleOCR trains the last class.
     ids = {character: index for index, character in enumerate([*characters, *space], 1)}
     samples = [x.samples(partial(line_format.batch, ids), (line_format, ids)) for x in parts]
-    return draft.finish(samples, draft.loss("ctc", layout="batch-first"), _DEFAULTS)
+    job = draft.finish(samples, draft.loss("ctc", layout="batch-first"), _DEFAULTS)
+    return job if characters == current else replace(job, characters=characters)
 
 
 def _fixed_sizes(value: ir.Value) -> list[int | None]:
