@@ -18,10 +18,13 @@ axes = {
     if array.ndim
 }
 samples = min(data[name].shape[axis] for name, axis in axes.items())
+fixed = [shapes[name][axis] for name, axis in axes.items() if shapes.get(name)]
+fixed = next((size for size in fixed if isinstance(size, int)), 0)  # the only batch that it takes
+size = fixed or 8
 
 state = {}
-for start in range(0, samples, 8):
-    rows = range(start, min(start + 8, samples))
+for start in range(0, samples - (fixed and samples % fixed), size):
+    rows = range(start, min(start + size, samples))
     batch = data | {name: data[name].take(rows, axis) for name, axis in axes.items()}
     results = dict(zip(names, session.run(None, batch | state), strict=True))
     state = {f"state/{name[5:]}": results[name] for name in names if name.startswith("next/")}

@@ -55,8 +55,7 @@ def read_with_onnxruntime(path, text):
 
 
 @pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def _files():
     Path("my scans").mkdir()
     Image.new("RGB", (30, 10), "red").save("my scans/é 1.png")
     Image.new("RGBA", (10, 10)).save("clear.png")
@@ -147,6 +146,21 @@ def test_train_teaches_a_new_character(capsys):
     assert read_with_onnxruntime("tuned.onnx", "bgrb") == "bgrb"
 
 
+def test_a_folder_s_dictionary_gets_the_new_characters(onnx_ops_says):
+    Path("rec").mkdir()
+    onnx.save(recogniser(), "rec/model.onnx")
+    Path("rec/ppocr_keys.txt").write_text("r\ng\n")
+    write_list(["rb", "g"])
+    onnx_ops_says("train rec --data list.txt --steps 1 -o tuned")
+    assert Path("tuned/ppocr_keys.txt").read_text() == "r\ng\nb\n"
+
+
+def test_a_space_at_a_text_s_end_gets_a_warning():
+    with pytest.warns(UserWarning, match="line 1: its text starts or ends with a space"):
+        assert whole_batch("clear.png\ta ")["labels"].tolist() == [[1, 5]]
+
+
+@pytest.mark.slow
 def test_the_recipe_learns_and_keeps_its_input(capsys):
     onnx.save(recogniser(width=32), "model.onnx")
     write_list(["rr", "gg", "rg", "grr"])

@@ -90,6 +90,24 @@ def test_the_numpy_loop_runs_every_loss(loss, tmp_path, monkeypatch, capsys):
     np.testing.assert_allclose(np.float32(capsys.readouterr().out.split()), expected, rtol=1e-5)
 
 
+def test_the_numpy_loop_trains_adapters_of_a_language_model(tmp_path, monkeypatch, capsys):
+    """Its batch size is fixed, and `labels` is an input that has a default."""
+    text = """g (int64[3,length] input_ids) => (float[3,length,5] logits)
+        { x = Gather(table, input_ids) h = MatMul(x, w) logits = MatMul(h, head) }"""
+    model = parse(text, table=noise(0, 5, 4), w=noise(1, 4, 4), head=noise(2, 4, 5))
+    ids = np.random.default_rng(0).integers(5, size=(7, 6))
+    data = {"input_ids": ids, "labels": np.where(np.arange(6) < 3, -100, ids)}
+    arguments = {"loss": "causal-lm", "lora": onnx_ops.LoRA(2), "lr": 0.1}
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["", "step.onnx", "data.npz"])
+    onnx_ops.save(onnx_ops.train_step(model, **arguments), "step.onnx")
+    np.savez("data.npz", **data)
+    runpy.run_path(NUMPY_LOOP)
+    trainer = onnx_ops.Trainer(model, threads=1, **arguments)
+    expected = [trainer.step({k: x[i : i + 3] for k, x in data.items()}) for i in (0, 3)]
+    np.testing.assert_allclose(np.float32(capsys.readouterr().out.split()), expected, rtol=1e-5)
+
+
 def test_the_web_loop_agrees_with_the_trainer(task, tmp_path):
     if not shutil.which("node") or not WEB_LOOP.with_name("node_modules").exists():
         pytest.skip("it needs node, and `npm install --ignore-scripts` in examples/web")
