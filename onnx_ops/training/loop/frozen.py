@@ -16,8 +16,8 @@ from onnx_ops.graph.nodes import Tensor, ancestors, leaves, stored_shape
 from onnx_ops.graph.substitute import transform
 from onnx_ops.training.loop.device import Device, Values
 
-# Up to this total, the copies matter less than the tenth of a product's time that they save.
-_MOST_CONSTANT_BYTES = 2**26
+# Up to this total, the copies matter less than the time that they save: a tenth to a third.
+_MOST_CONSTANT_BYTES = 2**27
 _LEAST_ELEMENTS = 2**14
 
 

@@ -25,6 +25,7 @@ from onnx_ops.training.losses.objective import (
     refuse_labels,
 )
 from onnx_ops.training.losses.reading.scores import PROBABILITIES, Scores
+from onnx_ops.training.losses.token_scores import log_probability
 
 _CACHE_NAME = re.compile(r"past|cache", re.IGNORECASE)
 # They treat one position at a time, as do those of `ROW_WISE`.
@@ -70,7 +71,7 @@ def causal_lm(model: ModelTensors, of: str, *, ignore_index: int) -> Objective:
     rows, classes, count = _rows(logits, places), following[places], places.size(0)
     outside = (classes < 0) | (classes >= rows.size(1))
     classes = guarded(classes, outside, "labels holds a token that the model does not have")
-    log_p = op.GatherElements(op.LogSoftmax(rows), classes.unsqueeze(1), axis=1)
+    log_p = log_probability(rows, classes.unsqueeze(1))
 
     def accuracy() -> Fraction:
         return count_true(op.Equal(op.ArgMax(rows, axis=1, keepdims=0), classes)), count
