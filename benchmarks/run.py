@@ -61,10 +61,14 @@ def in_new_processes(function, *calls):
         return [job.result() for job in [pool.submit(function, *call) for call in calls]]
 
 
-def peaks(name: str) -> dict[str, float]:
-    # The settings that make timing fair would keep freed memory resident.
+def usual_allocator():
+    """The settings that make timing fair would keep freed memory resident."""
     usual = {key: value for key, value in os.environ.items() if not key.startswith("MALLOC_")}
-    with mock.patch.dict(os.environ, usual, clear=True):
+    return mock.patch.dict(os.environ, usual, clear=True)
+
+
+def peaks(name: str) -> dict[str, float]:
+    with usual_allocator():
         ours, theirs = in_new_processes(peak_memory, (name, OURS), (name, TORCH))
     return {OURS: ours, TORCH: theirs}
 

@@ -14,6 +14,8 @@ from onnx_ops.graph.substitute import Copier
 _SHAPE_READERS = ("Shape", "Size")
 # Each is one pass over memory, and its own gradient keeps its inputs alive anyway.
 _CHEAP = ("Mul", "Sigmoid")
+# What may lie between the product of queries and keys, and its Softmax.
+_SCORE_STEPS = frozenset("Add Cast Div Mul Reshape Tanh Where".split())
 # Where sizes are compared, an axis that is not static counts as this long.
 _TYPICAL_LENGTH = 64
 
@@ -135,7 +137,27 @@ def unpacked_weights(nodes: Iterable[Node], frozen: Collection[Tensor] = ()) -> 
 
 def cheap_activations(nodes: Iterable[Node], activations: Collection[Tensor]) -> set[Tensor]:
     """Those of `activations` that cost almost nothing to compute again."""
-    return {node.output for node in nodes if node.op_type in _CHEAP and node.output in activations}
+    cheap: set[Tensor] = set()
+    for node in nodes:
+        if node.op_type in _CHEAP:
+            cheap.add(node.output)
+        elif node.op_type == "Softmax" and (scores := _scores_behind(node.input, activations)):
+            cheap.update([node.output, *scores])  # they grow with the square of the length
+        elif node.op_type == "Reshape" and (maker := node.input.node) is not None:
+            cheap.update([node.output, node.input] if maker.op_type == "Transpose" else ())
+    return {x for x in cheap if x in activations}
+
+
+def _scores_behind(x: Tensor, activations: Collection[Tensor], depth: int = 8) -> list[Tensor]:
+    """The tensors from a product of two activations up to `x`, if that is attention's way."""
+    if x.node is None or not depth:
+        return []
+    if x.node.op_type == "MatMul":
+        return [x] if all(y in activations for y in x.node.operands) else []
+    for source in x.node.operands if x.node.op_type in _SCORE_STEPS else ():
+        if source in activations and (found := _scores_behind(source, activations, depth - 1)):
+            return [*found, x]
+    return []
 
 
 def between_checkpoints(nodes: Sequence[Node], activations: Collection[Tensor]) -> set[Tensor]:

@@ -31,12 +31,16 @@ def require_known(node: Node, attributes: str, inputs: int) -> None:
         raise GraphError(f"its input {extra[0]} is not supported")
 
 
-def _all_blocks(data: Tensor, scales: Tensor, zeros: Tensor | None, **attrs: int) -> Tensor:
-    """A GatherBlockQuantized of all that `data` holds. It is the fastest kernel that unpacks."""
-    sizes = list(data.shape)
+def _blocks(
+    data: Tensor, scales: Tensor, zeros: Tensor | None, rows: range | None, **attrs: int
+) -> Tensor:
+    """A GatherBlockQuantized of `rows`, or of all. It is the fastest kernel that unpacks."""
+    sizes, axis = list(data.shape), attrs.get("gather_axis", 0)
+    picks = arange(data.size(axis)) if rows is None else arange(len(rows)) + rows.start
+    sizes[axis] = sizes[axis] if rows is None else len(rows)
     if data.dtype == np.uint8 and isinstance(sizes[-1], int):
         sizes[-1] *= 8 // attrs.get("bits", 4)
-    inputs: list[Tensor | None] = [data, arange(data.size(attrs.get("gather_axis", 0))), scales]
+    inputs: list[Tensor | None] = [data, picks, scales]
     node = Node(
         "GatherBlockQuantized", inputs if zeros is None else [*inputs, zeros], attrs, MICROSOFT, 1
     )
@@ -51,14 +55,14 @@ def gathered_table(node: Node) -> Tensor:
     """The table that a GatherBlockQuantized picks from."""
     require_known(node, "bits block_size gather_axis quantize_axis", 4)
     data, _, scales = node.operands[:3]
-    levels = _all_blocks(data, _ones_like(scales), node.optional(3), **node.attrs)
+    levels = _blocks(data, _ones_like(scales), node.optional(3), None, **node.attrs)
     axis = node.attr("quantize_axis", 1)
     block = node.attr("block_size", 128) or levels.size(axis)
     return levels * op.Gather(scales, arange(levels.size(axis)) // block, axis=axis)
 
 
-def n_bits_matrix(node: Node) -> Tensor:
-    """The [N, K] weight of a MatMulNBits."""
+def n_bits_matrix(node: Node, part: range | None = None) -> Tensor:
+    """The [N, K] weight of a MatMulNBits, or that `part` of its rows."""
     require_known(node, "K N bits block_size accuracy_level", 6)
     rows, columns, block = (node.attrs[name] for name in ("N", "K", "block_size"))
     packed, scales = node.operands[1:3]
@@ -71,17 +75,17 @@ def n_bits_matrix(node: Node) -> Tensor:
     if zeros is not None:
         zeros = zeros.reshape(rows, blocks if zeros.is_float else -(-blocks * bits // 8))
     if groups is None and (zeros is None or not zeros.is_float):
-        return _all_blocks(packed, scales, zeros, **attrs)[
-            :, : columns if columns % block else None
-        ]
+        padded = _blocks(packed, scales, zeros, part, **attrs)
+        return padded[:, :columns] if columns % block else padded
     # These rare forms are unpacked around the default zero point, and then shifted and scaled.
-    levels = _all_blocks(packed, _ones_like(scales), None, **attrs)[:, :columns]
+    levels = _blocks(packed, _ones_like(scales), None, part, **attrs)[:, :columns]
+    picked = slice(None) if part is None else slice(part.start, part.stop)
     groups = arange(columns) // block if groups is None else groups[:columns]
     if zeros is not None:
         if not zeros.is_float:
             raise GraphError("with `g_idx`, onnxruntime's kernel ignores packed zero points")
-        levels = levels - op.Gather(zeros - 2 ** (bits - 1), groups, axis=1)
-    return levels * op.Gather(scales, groups, axis=1)
+        levels = levels - op.Gather(zeros[picked] - 2 ** (bits - 1), groups, axis=1)
+    return levels * op.Gather(scales[picked], groups, axis=1)
 
 
 def bnb4_matrix(node: Node) -> Tensor:
