@@ -35,6 +35,8 @@ TITLES = {"cpu": "the CPU", "cuda": "CUDA", "webgpu": "WebGPU"}
 # Larger models reach onnxruntime through a file: bytes would be held several times over.
 _MAX_BYTES_IN_MEMORY = 2**24
 _FATAL_ONLY = 4
+# How `fails_if` stops a run: its message is the name of a Reshape of one element.
+_FAILED_GUARD = r"Name:'(\S+ .*?)' Status Message: .*Input shape:\{1\}, requested shape:\{\d+\}"
 # That of onnxruntime-extensions. The domain of our own Python op starts with it too.
 _EXTENSIONS_DOMAIN = "ai.onnx.contrib"
 
@@ -181,6 +183,8 @@ def is_onnxruntime_error(error: Exception) -> bool:
 
 def explain(error: Exception) -> str:
     """onnxruntime's message, without its status code and its C++ source positions."""
+    if guard := re.search(_FAILED_GUARD, str(error)):
+        return guard[1]
     text = re.sub(
         r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:", "", str(error)
     )

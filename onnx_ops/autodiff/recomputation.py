@@ -139,7 +139,7 @@ def cheap_activations(nodes: Iterable[Node], activations: Collection[Tensor]) ->
     """Those of `activations` that cost almost nothing to compute again."""
     cheap: set[Tensor] = set()
     for node in nodes:
-        if node.op_type in _CHEAP:
+        if node.op_type in _CHEAP or (node.op_type == "Cast" and node.input in cheap):
             cheap.add(node.output)
         elif node.op_type == "Softmax" and (scores := _scores_behind(node.input, activations)):
             cheap.update([node.output, *scores])  # they grow with the square of the length

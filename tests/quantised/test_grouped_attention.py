@@ -96,7 +96,39 @@ def test_group_query_attention(form, situation):
             np.testing.assert_allclose(ours[:, :total], theirs[:, :total], atol=1e-5)
 
 
-@pytest.mark.parametrize("attrs", [{"qk_output": 1}, {"sliding_window_cache": 1}])
+@pytest.mark.parametrize(
+    ("length", "capacity", "totals", "resident"),
+    [
+        (7, 3, [7, 7], [3, 3]),
+        (7, 5, [7], [4]),
+        (1, 3, [9, 2], [3, 2]),
+        (1, 5, [9, 8], [3, 5]),
+        (4, 4, [11], [3]),
+    ],
+)
+def test_a_windowed_cache(length, capacity, totals, resident):
+    batch = len(totals)
+    feeds = {"q": noise(0, batch, length, (HEADS + 2 * GROUPS) * WIDTH)}
+    feeds |= {k: noise(i, batch, GROUPS, capacity, WIDTH) for i, k in enumerate(["pk", "pv"])}
+    wrt = list(feeds)
+    feeds |= {"last": np.int32(totals) - 1, "total": np.array(max(totals), np.int32)}
+    attrs = {"do_rotary": 1, "local_window_size": 3, "sliding_window_cache": 1}
+    attention = node(
+        "ms.GroupQueryAttention",
+        "q - - pk pv last total cos sin",
+        "y key value",
+        num_heads=HEADS,
+        kv_num_heads=GROUPS,
+        **attrs,
+    )
+    model = model_of([attention], feeds, angles(WIDTH // 2), ["y", "key", "value"])
+    found, expected = assert_matches_the_kernel(model, feeds, wrt)
+    assert found["key"].shape == expected["key"].shape
+    for ours, theirs, rows in zip(found["key"], expected["key"], resident, strict=True):
+        np.testing.assert_allclose(ours[:, :rows], theirs[:, :rows], atol=1e-5)
+
+
+@pytest.mark.parametrize("attrs", [{"qk_output": 1}, {"kv_cache_bit_width": 8}])
 def test_what_is_left_out_is_refused_by_name(attrs):
     feeds = {"q": noise(0, 1, 2, 3 * WIDTH), "last": np.int32([1]), "total": np.array(2, np.int32)}
     attention = node(

@@ -1,16 +1,18 @@
 """onnxruntime's GroupQueryAttention and RotaryEmbedding, in standard operators."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from onnx_ops.errors import GraphError
 from onnx_ops.graph.builder import op, vector
 from onnx_ops.graph.helpers import arange, full
-from onnx_ops.graph.nodes import Node, Size, Tensor, as_tensor
+from onnx_ops.graph.nodes import Node, Size, Tensor, as_tensor, attach
 from onnx_ops.graph.reading.quantised_weights import require_known
 
 _ATTRIBUTES = (
     "num_heads kv_num_heads scale softcap local_window_size do_rotary rotary_interleaved causal "
-    "smooth_softmax qk_norm_epsilon q_norm_epsilon k_norm_epsilon"
+    "smooth_softmax sliding_window_cache qk_norm_epsilon q_norm_epsilon k_norm_epsilon"
 )
 
 
@@ -65,7 +67,7 @@ def group_query_attention(node: Node) -> list[Tensor]:
     before = (
         op.Where(op.Equal(total, length), 0, lengths - length) if is_cached else as_tensor([[0]])
     )
-    positions = before + arange(length)
+    positions, evicted = before + arange(length), None
     if node.attr("do_rotary") and cos is not None and sin is not None:
         turns = positions
         if given is not None:  # of a first prompt's positions, the kernel reads only the first
@@ -74,10 +76,18 @@ def group_query_attention(node: Node) -> list[Tensor]:
         query, key = (
             _rotated(x, tables[0], tables[1], node.attr("rotary_interleaved")) for x in (query, key)
         )
+    caches = [key, value]
     if is_cached and past_key is not None and past_value is not None:
-        key, value = (
-            _appended(*pair, before, total) for pair in [(past_key, key), (past_value, value)]
-        )
+        pairs, capacity = [(past_key, key), (past_value, value)], past_key.size(2)
+        if node.attr("sliding_window_cache"):
+            if bias is not None:
+                raise GraphError("`attention_bias` with `sliding_window_cache` is not supported")
+            evicted = _evicted(node, before, capacity)
+            key, value = (_appended(*x, before - evicted, capacity + length) for x in pairs)
+            rows = arange(capacity) + _evicted(node, lengths, capacity) - evicted
+            caches = [_picked_rows(x, op.Min(rows, capacity + length - 1)) for x in (key, value)]
+        else:
+            caches = [key, value] = [_appended(*pair, before, total) for pair in pairs]
 
     # The heads that share a key are stacked along the queries, so that keys are never repeated.
     groups, keys = node.attrs["kv_num_heads"], key.size(2)
@@ -89,7 +99,9 @@ def group_query_attention(node: Node) -> list[Tensor]:
     scores = scores.reshape(batch, heads, length, keys)
     if bias is not None:
         scores = scores + op.Pad(bias, vector(0, 0, 0, 0, 0, 0, 0, keys - bias.size(3)))
-    hidden = _hidden_keys(node, positions, lengths, keys)
+    hidden = _hidden_keys(
+        node, positions if evicted is None else positions - evicted, lengths, keys
+    )
     scores = scores + op.Where(hidden, np.array(-np.inf, scores.dtype), 0.0)
     if sinks is not None or node.attr("smooth_softmax") == 1:
         sinks = full([heads], 0, scores.dtype) if sinks is None else sinks
@@ -99,7 +111,7 @@ def group_query_attention(node: Node) -> list[Tensor]:
     else:
         weights = op.Softmax(scores.reshape(batch, groups, share * length, keys))
     mixed = (weights @ value).reshape(batch, heads, length, width).transpose(0, 2, 1, 3)
-    return [mixed.reshape(batch, length, heads * width), key, value]
+    return [mixed.reshape(batch, length, heads * width), *caches]
 
 
 def _heads(node: Node) -> list[Tensor]:
@@ -115,16 +127,34 @@ def _heads(node: Node) -> list[Tensor]:
     return list(map(split, (x, key, value), counts))
 
 
-def _appended(past: Tensor, new: Tensor, before: Tensor, total: Tensor) -> Tensor:
+def _appended(past: Tensor, new: Tensor, before: Tensor, total: Size) -> Tensor:
     """A cache with each sequence's `before` old rows, then its new ones, and then zeros."""
     old, added = past.size(2), new.size(2)
-    slots = arange(op.Max(total, old))
+    slots = arange(op.Max(as_tensor(total), old))
     rows = op.Where(slots < before, slots, old + op.Min(slots - before, added))
     joined = op.Pad(
         op.Concat(past.reshape(*new.sizes()[:2], old, new.size(3)), new, axis=2), [0] * 6 + [1, 0]
     )
-    picks = op.Expand(rows.unsqueeze(1, 3), vector(*new.sizes()[:2], 1, new.size(3)))
-    return op.GatherElements(joined, picks, axis=2)
+    return _picked_rows(joined, rows)
+
+
+def _picked_rows(cache: Tensor, rows: Tensor) -> Tensor:
+    picks = op.Expand(rows.unsqueeze(1, 3), vector(*cache.sizes()[:2], 1, cache.size(3)))
+    return op.GatherElements(cache, picks, axis=2)
+
+
+def _evicted(node: Node, tokens: Tensor, capacity: Size) -> Tensor:
+    """How many of `tokens` a windowed cache has dropped. When full, it drops all that it can."""
+    at_once = capacity - int(node.attrs["local_window_size"]) + 1
+    return (op.Max(tokens - capacity, 0) + at_once - 1) // at_once * at_once
+
+
+def without_windowed_cache(node: Node) -> list[Tensor] | None:
+    """The same attention for an empty cache, which the kernel refuses for a windowed one."""
+    if node.op_type != "GroupQueryAttention" or not node.attrs.get("sliding_window_cache"):
+        return None
+    attrs = {name: x for name, x in node.attrs.items() if name != "sliding_window_cache"}
+    return attach(replace(node, attrs=attrs), [x.facts for x in node.outputs])
 
 
 def _hidden_keys(node: Node, positions: Tensor, lengths: Tensor, count: Size) -> Tensor:

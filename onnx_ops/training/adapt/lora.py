@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import partial
+from itertools import chain, count
 from typing import Any
 
 import numpy as np
@@ -127,7 +128,13 @@ def choose_adapters(
 ) -> dict[str, list[Adapter]]:
     """Each model's adapters. By default, weights that match `trained` get none."""
     layers = {key: find_layers([*model.outputs.values()]) for key, model in models.items()}
-    everything = [layer for found in layers.values() for layer in found]
+    # The factors of a file that was tuned before are no layers of the model.
+    everything = [
+        layer
+        for found in layers.values()
+        for layer in found
+        if not str(layer.weight.name).endswith((".lora_A", ".lora_B"))
+    ]
     if lora.on is None:
         heads = {
             head
@@ -148,7 +155,7 @@ def choose_adapters(
         for weight, group in by_weight.items():
             merges = _merges(group, readers)
             if (obstacle := _obstacle(group, merges, lora)) is None:
-                found.append(_new_adapter(group, merges, lora, rng))
+                found.append(_new_adapter(_free_stem(weight, model), group, merges, lora, rng))
             else:
                 left_out.append(f"{weight.name!r} {obstacle}")
     if left_out and (lora.on is not None or not any(adapters.values())):
@@ -210,8 +217,18 @@ def _obstacle(group: Sequence[Layer], merges: bool, lora: LoRA) -> str | None:
     return None
 
 
+def _free_stem(weight: Tensor, model: Imported) -> str:
+    """What an adapter's names start with. Tuning a file again gives `<weight>.2`, and so on."""
+    stems = chain([str(weight.name)], (f"{weight.name}.{number}" for number in count(2)))
+    return next(
+        stem
+        for stem in stems
+        if not any(f"{stem}.lora_{x}".removeprefix(model.prefix) in model.tensors for x in "AB")
+    )
+
+
 def _new_adapter(
-    group: Sequence[Layer], merges: bool, lora: LoRA, rng: np.random.Generator
+    stem: str, group: Sequence[Layer], merges: bool, lora: LoRA, rng: np.random.Generator
 ) -> Adapter:
     first = group[0]
     outputs, *inputs = first.shape
@@ -219,7 +236,7 @@ def _new_adapter(
     bound = first.fan_in**-0.5
     a = rng.uniform(-bound, bound, (lora.rank, *inputs)).astype(dtype)
     b = np.zeros((outputs, lora.rank, *[1] * len(inputs[1:])), dtype)
-    tensors = (builder.weight(f"{first.weight.name}.lora_{n}", x) for n, x in [("A", a), ("B", b)])
+    tensors = (builder.weight(f"{stem}.lora_{n}", x) for n, x in [("A", a), ("B", b)])
     return Adapter(group, next(tensors), next(tensors), lora.alpha / lora.rank, merges)
 
 
@@ -243,6 +260,4 @@ def with_adapters(model: Imported, adapters: Sequence[Adapter], dropout: float) 
             copier.replace(node, [total], since)
     adapted = model.mapped(lambda x: x if x.data is not None else copier(x))
     added = {str(x.name).removeprefix(model.prefix): x for y in adapters for x in (y.a, y.b)}
-    if taken := sorted(added.keys() & adapted.tensors.keys()):
-        raise InputError(f"LoRA needs the name {taken[0]!r}, which the model already uses")
     return replace(adapted, tensors=adapted.tensors | added)

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -11,10 +11,11 @@ from onnx_ops.errors import InputError
 from onnx_ops.graph.builder import op
 from onnx_ops.graph.helpers import arange, assume_shape, fails_if, full, guarded, zeros_like
 from onnx_ops.graph.nodes import Size, Tensor, ancestors, constant
+from onnx_ops.graph.reading.grouped_attention import without_windowed_cache
 from onnx_ops.graph.reading.inclusion import ModelTensors
 from onnx_ops.graph.shapes.symbols import Symbol
 from onnx_ops.graph.shapes.tensor_info import Array, TensorInfo
-from onnx_ops.graph.substitute import substitute
+from onnx_ops.graph.substitute import substitute, transform
 from onnx_ops.training.adapt.constants import constant_tensors
 from onnx_ops.training.adapt.layers import ROW_WISE, find_layers
 from onnx_ops.training.losses.objective import (
@@ -62,9 +63,8 @@ def causal_lm(model: ModelTensors, of: str, *, ignore_index: int) -> Objective:
     # GroupQueryAttention takes padding only on the right, so that is where it goes for all models.
     to_front = _to_front(is_token)
     is_front = steps < op.Max(is_token.astype(np.int64).sum(1, keepdims=True), 1)
-    logits = _run(model, to_front(tokens), is_front, {n: to_front(x) for n, x in others.items()})[
-        of
-    ]
+    in_front = {name: to_front(x) for name, x in others.items()}
+    logits = _run(model, [of], to_front(tokens), is_front, in_front)[of]
     targets = op.Where(is_token, labels, ignore_index)
     following = op.Pad(to_front(targets)[:, 1:], [0, 0, 0, 1], constant(ignore_index)).reshape(-1)
     places = op.NonZero(~op.Equal(following, ignore_index))[0]
@@ -86,7 +86,7 @@ def causal_lm(model: ModelTensors, of: str, *, ignore_index: int) -> Objective:
         check=None if vocabulary is None else partial(_check_tokens, vocabulary, ignore_index),
         reading=f"{of!r} as the logits of each next token",
         summaries={"perplexity": lambda scores: math.exp(min(scores["loss"], 700))},
-        predictions=partial(_run, model, tokens, is_token, others),
+        predictions=partial(_run, model, [*model], tokens, is_token, others),
         empty_inputs=[name for name, x in model.inputs.items() if _is_cache(name, x)],
     )
 
@@ -110,9 +110,13 @@ def _to_front(is_token: Tensor) -> Callable[[Tensor], Tensor]:
 
 
 def _run(
-    model: ModelTensors, tokens: Tensor, mask: Tensor, others: Mapping[str, Tensor]
-) -> ModelTensors:
-    """The model on a first prompt. An input that we do not know stays the batch's."""
+    model: ModelTensors,
+    outputs: Sequence[str],
+    tokens: Tensor,
+    mask: Tensor,
+    others: Mapping[str, Tensor],
+) -> dict[str, Tensor]:
+    """`outputs` for a first prompt. An input that we do not know stays the batch's."""
     known = {"input_ids": tokens, "attention_mask": mask, **others}
     inputs = {}
     for name, formal in model.inputs.items():
@@ -122,7 +126,10 @@ def _run(
             inputs[name] = constant(np.zeros([1] * formal.rank, np.bool_))
         elif _is_cache(name, formal):
             inputs[name] = _empty_cache(model, name, formal, tokens.size(0))
-    return model(inputs)
+    results = list(map(model(inputs).__getitem__, outputs))
+    if any(node.attrs.get("sliding_window_cache") for node in ancestors(results)):
+        results = list(map(transform(results, rewrite=without_windowed_cache), results))
+    return dict(zip(outputs, results, strict=True))
 
 
 def _is_cache(name: str, formal: Tensor) -> bool:
