@@ -3,7 +3,8 @@
 import importlib
 import importlib.util
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.console import Console
+from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
 from onnx_ops.errors import InputError, OnnxOpsError, ProviderError
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
 
 FAILED, UNUSABLE = 1, 2
 _PROVIDERS = "cpu|cuda|webgpu"
+_SECONDS_OF_SILENCE = 5
 
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx file. It is not changed.")]
 Output = Annotated[Path, typer.Option("-o", "--output", metavar="FILE", help="The file to write.")]
@@ -43,6 +46,13 @@ Plugins = Annotated[
         help="Run this .py file or module, for its operators, rules and losses. May be repeated.",
     ),
 ]
+Dims = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--dim", metavar="NAME=N", help="Fix the size of a dynamic axis. May be repeated."
+    ),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")]
 Wrt = Annotated[
     list[str] | None,
     typer.Option(
@@ -82,6 +92,24 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
     for row in cells:
         table.add_row(*row)
     console.print(table)
+
+
+@contextmanager
+def showing_progress() -> Iterator[Callable[[str], None]]:
+    """A function that shows the current stage on stderr. A log gets lines only from a long run."""
+    started = time.monotonic()
+
+    def log(stage: str) -> None:
+        if (seconds := time.monotonic() - started) >= _SECONDS_OF_SILENCE:
+            complain(f"{seconds:.0f} s: {stage}")
+
+    if not sys.stderr.isatty():
+        yield log
+        return
+    columns = SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+    with Progress(*columns, console=Console(stderr=True, emoji=False), transient=True) as progress:
+        task = progress.add_task("", total=None)
+        yield lambda stage: progress.update(task, description=plain(stage))
 
 
 @contextmanager
@@ -157,3 +185,7 @@ def counts(texts: Sequence[str] | None, flag: str, most: int) -> dict[str, int]:
         if not value.isdecimal() or len(value) > len(str(most)) or int(value) > most:
             raise InputError(f"{flag} {name} takes a whole number up to {most:,}, not {value!r}")
     return {name: int(value) for name, value in pairs.items()}
+
+
+def chosen_sizes(dims: Sequence[str] | None) -> dict[str, int]:
+    return counts(dims, "--dim", most=2**31)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,14 +13,17 @@ import typer
 from onnx_ops.cli.common import (
     FAILED,
     UNUSABLE,
+    AsJson,
+    Dims,
     Plugins,
     Provider,
     about,
+    chosen_sizes,
     complain,
-    counts,
     load_plugins,
     print_table,
     say,
+    showing_progress,
 )
 from onnx_ops.errors import OnnxOpsError
 
@@ -41,10 +46,7 @@ def validate(
         bool, typer.Option("--gradients", help="Also differentiate the model, and check that.")
     ] = False,
     provider: Provider = "cpu",
-    dim: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME=N", help="Fix the size of a dynamic axis. May be repeated."),
-    ] = None,
+    dim: Dims = None,
     cuda_kernels: Annotated[
         bool, typer.Option("--cuda-kernels", help="List the nodes that CUDA lacks. Needs no GPU.")
     ] = False,
@@ -54,7 +56,7 @@ def validate(
     strict: Annotated[
         bool, typer.Option("--strict", help="Exit with 1 on warnings and skipped checks too.")
     ] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
+    as_json: AsJson = False,
     plugins: Plugins = None,
 ) -> None:
     """Check structure, outputs and gradients, and say where they go wrong."""
@@ -62,10 +64,10 @@ def validate(
     from onnx_ops.validation.validate import validate as check
 
     load_plugins(plugins)
-    dims, reports, status = counts(dim, "--dim", most=2**31), [], 0
+    dims, reports, status = chosen_sizes(dim), [], 0
     for model in models:
         try:
-            with about(model):
+            with about(model), showing_progress() as show:
                 report = check(
                     model,
                     inputs,
@@ -74,6 +76,7 @@ def validate(
                     dims=dims,
                     cuda_kernels=cuda_kernels,
                     timeout=timeout,
+                    progress=partial(_announce, show, model),
                 )
         except OnnxOpsError as error:
             complain(f"error: {error}")
@@ -87,6 +90,10 @@ def validate(
     if as_json:
         say(json.dumps({"format": JSON_FORMAT, "ok": not status, "reports": reports}, indent=2))
     raise typer.Exit(status)
+
+
+def _announce(show: Callable[[str], None], model: Path, stage: str) -> None:
+    show(f"{model}: {stage}")
 
 
 def _print(report: Report) -> None:

@@ -1,30 +1,45 @@
 """The model under test, and the variants of it that the checks run."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
+from onnx_ops import runtime
 from onnx_ops.autodiff.manifest import METADATA_KEY, Manifest
 from onnx_ops.errors import InputError
-from onnx_ops.validation.process.sandbox import Sandbox
+from onnx_ops.graph.files.checks import every_node
+from onnx_ops.graph.files.models import ModelLike
+from onnx_ops.training.adapt.editing import Editor
+from onnx_ops.validation.process.sandbox import Sandbox, sandbox
 from onnx_ops.validation.process.single_node import SingleNode
 from onnx_ops.validation.process.worker import Target
 from onnx_ops.validation.reference import Evaluator
+from onnx_ops.validation.reference.rounding import rounds_inside
 
 Arrays = dict[str, Any]
+
+_AS_FLOAT = ":float"
 
 
 @dataclass
 class Case:
-    """One set of inputs. `outputs` are onnxruntime's, and `expected` came with the inputs."""
+    """One set of inputs. `outputs` are onnxruntime's, and `expected` came with the inputs.
+
+    `spare` names the given arrays that are no input, and `doubts` say which look misspelt.
+    """
 
     label: str
     feeds: Arrays
     outputs: Arrays = field(default_factory=dict)
     expected: Arrays = field(default_factory=dict)
+    spare: list[str] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)
 
 
 def _checked_manifest(model: ir.Model) -> Manifest | None:
@@ -61,13 +76,21 @@ class ModelUnderTest:
         fallback = partial(SingleNode, self.box)
         return Evaluator(self.model, time_limit=self.box.seconds, fallback=fallback)
 
+    @property
+    def rounds(self) -> bool:
+        """Whether activations are rounded to few bits, so that close inputs can end far apart."""
+        return self.evaluator.rounds or any(map(rounds_inside, every_node(self.model)))
+
     def run(self, feeds: Mapping[str, Any], provider: str = "cpu") -> Arrays:
         return self.box.run(Target(self.path, provider), feeds)
 
     def trace(self, feeds: Mapping[str, Any], provider: str = "cpu") -> Arrays:
         """Every tensor of the main graph, from onnxruntime without its optimiser."""
         target = Target(self._exposed, provider, optimised=False)
-        return {**feeds, **self.box.run(target, feeds)}
+        found = {**feeds, **self.box.run(target, feeds)}
+        for name, kind in self._narrow.items():
+            found[name] = found.pop(f"{name}{_AS_FLOAT}").astype(kind.numpy())
+        return found
 
     def part(self, outputs: Sequence[str], feeds: Mapping[str, Any]) -> Arrays:
         """Some outputs, from only the nodes and the inputs that they need."""
@@ -88,10 +111,38 @@ class ModelUnderTest:
         return self.box.write(part), [str(value.name) for value in graph.inputs]
 
     @cached_property
+    def _narrow(self) -> dict[str, ir.DataType]:
+        """The levels of 4 bits or of float8, which onnxruntime cannot hand to NumPy."""
+        found: dict[str, ir.DataType] = {}
+        for node in self.model.graph:
+            if node.op_type == "QuantizeLinear":
+                zero = [*node.inputs, None][2]
+                stored = None if zero is None else ir.convenience.get_const_tensor(zero)
+                number = node.attributes.get_int("output_dtype") or ir.DataType.UINT8
+                kind = stored.dtype if stored is not None else ir.DataType(number)
+                if kind.numpy().kind not in "iu":
+                    found[str(node.outputs[0].name)] = kind
+        return found
+
+    @cached_property
     def _exposed(self) -> str:
         graph = (exposed := self.model.clone()).graph
-        present = set(graph.outputs)
-        for node in graph:
-            if node.op_type != "Constant":
-                graph.outputs.extend(x for x in node.outputs if x.name and x not in present)
+        present, editor = set(graph.outputs), Editor(exposed, "trace")
+        made = [y for node in graph if node.op_type != "Constant" for y in node.outputs]
+        for value in made:
+            if value.name in self._narrow:
+                graph.outputs.append(editor.add("DequantizeLinear", value, np.ones((), np.float32)))
+                graph.outputs[-1].name = f"{value.name}{_AS_FLOAT}"
+            elif value.name and value not in present:
+                graph.outputs.append(value)
         return self.box.write(exposed)
+
+
+@contextmanager
+def under_test(model: ModelLike, loaded: ir.Model, timeout: float) -> Iterator[ModelUnderTest]:
+    """`loaded`, which was read from `model`, in a sandbox of its own."""
+    if not isinstance(timeout, int | float) or not 0 < timeout < 1e6:
+        raise InputError(f"`timeout` must be a positive number of seconds, not {timeout!r}")
+    path = os.path.abspath(model) if isinstance(model, str | os.PathLike) else None  # noqa: PTH100
+    with sandbox(timeout, in_process=runtime.has_python_ops(loaded)) as box:
+        yield ModelUnderTest(loaded, path, box)

@@ -1,34 +1,35 @@
 """Run the checks on a model, in order."""
 
-import os
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
 from onnx_ops import runtime
-from onnx_ops.errors import InputError, OnnxOpsError, ProviderError
+from onnx_ops.errors import OnnxOpsError, ProviderError
 from onnx_ops.graph.files.models import ModelLike, describe, load
 from onnx_ops.training.gradient import gradient_ir
 from onnx_ops.training.weights.listing import parameters
 from onnx_ops.validation import cuda
 from onnx_ops.validation.checks import hazards, parity
 from onnx_ops.validation.checks.differentiated import DifferentiatedFunction
+from onnx_ops.validation.checks.failing_nodes import with_other_failures
 from onnx_ops.validation.checks.finite import check_finite, is_finite
 from onnx_ops.validation.checks.gradients import check_gradients
 from onnx_ops.validation.checks.overflow import check_overflow
+from onnx_ops.validation.checks.unused import check_unused
 from onnx_ops.validation.inputs.cases import Inputs, given_cases
 from onnx_ops.validation.inputs.generate import CannotGenerate, Generator
 from onnx_ops.validation.inputs.purposes import loss_inputs
 from onnx_ops.validation.inputs.sizes import Search
-from onnx_ops.validation.model_under_test import Arrays, Case, ModelUnderTest
-from onnx_ops.validation.process.sandbox import RunError, sandbox
+from onnx_ops.validation.model_under_test import Arrays, Case, ModelUnderTest, under_test
+from onnx_ops.validation.process.sandbox import Crash, RunError, sandbox
 from onnx_ops.validation.process.worker import Target
 from onnx_ops.validation.reference import NoReference
 from onnx_ops.validation.reference.steps import NoKernel
-from onnx_ops.validation.report import Check, Report
+from onnx_ops.validation.report import Check, Report, listing
 
 _IN_GRADIENT_GRAPH = "in the gradient graph, "
 
@@ -42,28 +43,27 @@ def validate(
     dims: Mapping[str, int] | None = None,
     cuda_kernels: bool = False,
     timeout: float = 60,
+    progress: Callable[[str], object] | None = None,
 ) -> Report:
     """Check a model's structure, its outputs against NumPy and, on request, its gradients.
 
     The gradients of one of our gradient files are always checked. `inputs` is a dict of arrays,
     an .npz file, a `test_data_set_N` folder, or a list of those. Without it, inputs are generated,
     and `dims` fixes the sizes of dynamic axes. `timeout` is in seconds, for each pass.
+    `progress` is called with a few words as each stage begins.
     A fault is a failed check in the report; only unusable input raises. With `gradients`, it is a
     fault that no gradient could be checked.
     """
-    if not isinstance(timeout, int | float) or not 0 < timeout < 1e6:
-        raise InputError(f"`timeout` must be a positive number of seconds, not {timeout!r}")
     provider, loaded = runtime.provider_name(provider), load(model)
-    path = os.path.abspath(model) if isinstance(model, str | os.PathLike) else None  # noqa: PTH100
-    with sandbox(timeout, in_process=runtime.has_python_ops(loaded)) as box:
-        tested = ModelUnderTest(loaded, path, box)
-        generator = Generator(tested)
+    with under_test(model, loaded, timeout) as tested:
+        generator = Generator(tested, (dims or ()) if inputs is None else None)
         cotangents = [
             name for name, purpose in generator.purposes.items() if purpose.kind == "cotangent"
         ]
         given = given_cases(inputs, tested.model, [*cotangents, *loss_inputs(loaded)])
         search = Search(generator, dict(dims or {}))
-        run = _Validation(tested, search, provider, gradients, cuda_kernels or provider == "cuda")
+        kernels, announce = cuda_kernels or provider == "cuda", progress or (lambda stage: None)
+        run = _Validation(tested, search, provider, gradients, kernels, announce)
         report = Report(describe(model), list(run.checks(given)))
     if gradients and report.ok and not any(map(_judges_gradients, report.checks)):
         report.checks.append(Check("gradients", "failed", "no gradient could be checked"))
@@ -83,16 +83,21 @@ class _Validation:
     provider: str
     gradients: bool
     cuda_kernels: bool
+    announce: Callable[[str], object]
 
     def checks(self, given: list[Case]) -> Iterator[Check]:
         tested = self.tested
+        self.announce("checking the structure")
         yield self._structure()
         yield from hazards.check_hazards(tested.model)
+        yield from check_unused(tested.model)
+        yield from _about_arrays(given)
+        self.announce("loading")
         try:
             tested.box.open(Target(tested.path))
         except RunError as error:
             yield from hazards.check_versions(tested.model, tested.box)
-            yield Check("load", "failed", str(error))
+            yield from self._failures("load", error, given)
             yield from self._skipped("the model does not load")
             return
         yield Check("load", "passed", "onnxruntime loads it on the CPU")
@@ -107,6 +112,7 @@ class _Validation:
                 yield from self._skipped(f"it does not load on {runtime.TITLES[self.provider]}")
                 return
             yield Check("provider", "passed", f"{runtime.TITLES[self.provider]} is active")
+        self.announce("running" if given else "looking for sizes at which it runs")
         try:
             cases, findings = self._cases(given)
         except CannotGenerate as error:
@@ -114,7 +120,7 @@ class _Validation:
             yield from self._skipped("there are no inputs")
             return
         except RunError as error:
-            yield Check("run", "failed", str(error))
+            yield from self._failures("run", error, given)
             yield from self._skipped("the model does not run")
             return
         yield from findings
@@ -131,6 +137,14 @@ class _Validation:
             # onnxruntime accepts much that the checker does not, and loading is checked next.
             return Check("structure", "warning", f"onnx.checker objects: {error}")
         return Check("structure", "passed", f"valid ONNX, with {len(model.graph)} nodes")
+
+    def _failures(self, name: str, error: RunError, given: list[Case]) -> Iterator[Check]:
+        first = Check(name, "failed", str(error))
+        if isinstance(error, Crash):  # a second wait for an endless loop would tell nothing new
+            return iter([first])
+        self.announce("running each node alone")
+        attempts = [case.feeds for case in given] or self.search.attempts()
+        return with_other_failures(first, self.tested, attempts)
 
     def _skipped(self, reason: str) -> Iterator[Check]:
         wanted = self.gradients or self.tested.manifest is not None
@@ -153,11 +167,12 @@ class _Validation:
 
     def _on_case(self, case: Case) -> Iterator[Check]:
         tested = self.tested
+        self.announce(f"checking the outputs on {case.label}")
         yield check_finite(tested, case)
         yield from check_overflow(tested, case)
         if case.expected:
             yield parity.check_expected(case)
-        yield from _against_numpy(tested, case)
+        yield from _against_numpy(tested, case, self.announce)
         if self.provider != "cpu":
             yield cuda.check_placement(tested, case, self.provider)
             yield parity.check_cuda(tested, case, self.provider)
@@ -167,6 +182,7 @@ class _Validation:
         model, box = self.tested.model, self.tested.box
         inputs = [x for x in model.graph.inputs if x.const_value is None and _holds_floats(x)]
         weights: list[str] = []
+        self.announce("building the gradient graph")
         try:
             with warnings.catch_warnings(action="ignore"):  # an input may feed another output
                 weights = list(parameters(model))
@@ -189,13 +205,25 @@ class _Validation:
     def _on_derived_case(self, search: Search, original: Case) -> Iterator[Check]:
         derived = search.generator.tested
         feeds = {k: x for k, x in original.feeds.items() if k in search.generator.purposes}
+        self.announce(f"running the gradient graph on {original.label}")
         case = search.complete(Case(original.label, feeds))
-        checks = [check_finite(derived, case), *_against_numpy(derived, case, self.tested)]
+        checks = [
+            check_finite(derived, case),
+            *_against_numpy(derived, case, self.announce, self.tested),
+        ]
         for check in checks:
             if check.name == "gradients":
                 yield check
             elif check.status != "passed":
                 yield replace(check, name="gradients", message=_IN_GRADIENT_GRAPH + check.message)
+
+
+def _about_arrays(given: list[Case]) -> Iterator[Check]:
+    for case in given:
+        yield from (Check("arrays", "warning", doubt) for doubt in case.doubts)
+        if case.spare and not case.doubts:
+            names = listing(list(map(repr, case.spare)))
+            yield Check("arrays", "passed", f"{case.label}: the model has no use for {names}")
 
 
 def _holds_floats(value: ir.Value) -> bool:
@@ -211,7 +239,10 @@ def _labelled(checks: Iterator[Check], case: Case) -> Iterator[Check]:
 
 
 def _against_numpy(
-    tested: ModelUnderTest, case: Case, source: ModelUnderTest | None = None
+    tested: ModelUnderTest,
+    case: Case,
+    announce: Callable[[str], object],
+    source: ModelUnderTest | None = None,
 ) -> Iterator[Check]:
     """One pass in float64 serves both checks. `source` is the model that `tested` derives from."""
     manifest, function = tested.manifest, None
@@ -235,7 +266,13 @@ def _against_numpy(
             raise obstacle or NoReference("there is no reference")
         if source is not None:
             evaluator = source.evaluator if obstacle is None else source.mixed_evaluator
-            yield from parity.check_same_function(evaluator, case, function.outputs)
+            yield from parity.check_same_function(evaluator, case, function)
+        announce(f"measuring {len(manifest.gradients)} gradients on {case.label}")
+        if (evaluator := function.evaluator).rounds:
+            del function, reference  # they hold every activation
+            function = DifferentiatedFunction(
+                evaluator, manifest, case.feeds, straight_through=True
+            )
         yield from check_gradients(tested, case, function)
     except NoReference as error:
         yield Check("gradients", "skipped", str(error), error.node)

@@ -4,22 +4,25 @@ import numpy as np
 import pytest
 
 import onnx_ops
+from onnx_ops.validation.reference import Evaluator
 from tests.quantised.single_nodes import model_of, node
 from tests.training.models import noise, run
 
 HEADS, GROUPS, WIDTH = 4, 2, 32
 
 
-def assert_matches_the_kernel(model, feeds, wrt, counted=1):
-    """`counted` masks the positions at which the kernel's output is specified."""
+def assert_matches_the_kernel(model, feeds, wrt):
+    """Both the gradient file and the validator's NumPy reference."""
     expected = run(model, feeds)
-    cotangent = (noise(9, *expected["y"].shape) * counted).astype(np.float32)
+    cotangent = noise(9, *expected["y"].shape)
     found = run(onnx_ops.gradient(model, wrt=wrt), feeds | {"y_grad": cotangent})
-    np.testing.assert_allclose(found["y"] * counted, np.where(counted, expected["y"], 0), atol=2e-5)
+    np.testing.assert_allclose(found["y"], expected["y"], atol=2e-5)
+    for name, exact in Evaluator(model).run(feeds).items():
+        np.testing.assert_allclose(exact, expected[name], atol=2e-5)
     for name in wrt:
         direction = noise(10, *feeds[name].shape) * 1e-2
         ends = [run(model, feeds | {name: feeds[name] + s * direction})["y"] for s in (1, -1)]
-        slope = np.vdot(np.where(counted, ends[0] - ends[1], 0), cotangent) / 2
+        slope = np.vdot(ends[0] - ends[1], cotangent) / 2
         assert np.vdot(found[f"{name}_grad"], direction) == pytest.approx(slope, 5e-3, 2e-4), name
     return found, expected
 
@@ -88,8 +91,7 @@ def test_group_query_attention(form, situation):
     )
     feeds = {name: np.array(x, order="C") for name, x in feeds.items()}
     model = model_of([attention], feeds, stored, ["y", "key", "value"])
-    counted = (np.arange(length) < np.array(totals)[:, None])[..., None]
-    found, expected = assert_matches_the_kernel(model, feeds, wrt, counted)
+    found, expected = assert_matches_the_kernel(model, feeds, wrt)
     for name in ("key", "value"):
         assert found[name].shape == expected[name].shape
         for ours, theirs, total in zip(found[name], expected[name], totals, strict=True):

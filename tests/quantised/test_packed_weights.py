@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import onnx_ops
+from onnx_ops.validation.reference import Evaluator
 from tests.quantised.single_nodes import gradients, model_of, node
 from tests.training.models import noise, run
 
@@ -28,6 +29,8 @@ def assert_is_the_kernels_transpose(nodes, stored, width, opset=21):
     model, cotangent = model_of(nodes, feeds, stored, opset=opset), noise(1, 2, 3, matrix.shape[1])
     found = gradients(model, feeds, ["x"], cotangent)["x_grad"]
     np.testing.assert_allclose(found, cotangent @ matrix.T, rtol=1e-4, atol=1e-4)
+    exact = Evaluator(model).run(feeds)["y"]
+    np.testing.assert_allclose(exact, run(model, feeds)["y"], rtol=1e-4, atol=1e-4)
     plain = onnx_ops.dequantize(model)
     assert {x.data_type for x in plain.graph.initializer} <= {1, 7}
     np.testing.assert_allclose(run(plain, feeds)["y"], run(model, feeds)["y"], rtol=1e-4, atol=1e-4)

@@ -6,6 +6,7 @@ import pytest
 import onnx_ops
 from tests.quantised.single_nodes import model_of, node
 from tests.training.models import noise, run
+from tests.validation.models import assert_clean
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
@@ -38,6 +39,7 @@ def assert_follows(peer, nodes, stored, x):
     np.testing.assert_allclose(found["y"], y, atol=1e-6)
     np.testing.assert_allclose(found["x_grad"], given.grad, rtol=1e-3, atol=1e-5)
     assert found["x_grad"].any()
+    assert_clean(onnx_ops.validate(onnx_ops.gradient(model, wrt="x"), feeds), "structure")
     plain = onnx_ops.dequantize(model)
     assert not [n for n in plain.graph.node if "Q" in n.op_type or "Integer" in n.op_type]
     np.testing.assert_allclose(run(plain, feeds)["y"], y, atol=0.05)

@@ -37,6 +37,29 @@ def network():
     )
 
 
+def decoder():
+    """One layer, as onnxruntime-genai writes it: with the cache's last axis as a symbol."""
+    text = """g (
+        int64[batch, tokens] input_ids, int64[batch, total] attention_mask,
+        float[batch, 1, past, width] "past_key_values.0.key",
+        float[batch, 1, past, width] "past_key_values.0.value"
+    ) => (
+        float[batch, tokens, 32] logits,
+        float[batch, 1, total, width] "present.0.key",
+        float[batch, 1, total, width] "present.0.value"
+    ) <int64[1] axes = {1}, int64 one = {1}> {
+        counts = ReduceSum(attention_mask, axes)  ends = Sub(counts, one)  last = Cast<to = 6>(ends)
+        shape = Shape(attention_mask)  size = Gather(shape, one)  length = Cast<to = 6>(size)
+        embedded = Gather(table, input_ids)  packed = MatMul(embedded, qkv)
+        logits, "present.0.key", "present.0.value" = com.microsoft.GroupQueryAttention
+            <num_heads = 2, kv_num_heads = 1, do_rotary = 1>
+            (packed, "", "", "past_key_values.0.key", "past_key_values.0.value", last, length,
+             cos, sin)
+    }"""
+    turns = noise(np.random.default_rng(1), (128, 8))
+    return parse(text, table=(10, 4), qkv=(4, 64), cos=np.cos(turns), sin=np.sin(turns))
+
+
 def scale_output(graph, name, factor):
     """Multiply an output of a graph or a function, in place."""
     for node in graph.node:
@@ -51,5 +74,6 @@ def found(report, name, status):
     return [check for check in report.checks if (check.name, check.status) == (name, status)]
 
 
-def assert_clean(report):
-    assert all(check.status == "passed" for check in report.checks), str(report)
+def assert_clean(report, *excused):
+    checks = [check for check in report.checks if check.name not in excused]
+    assert all(check.status == "passed" for check in checks), str(report)

@@ -2,6 +2,7 @@
 
 import graphlib
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 
@@ -17,6 +18,7 @@ MAX_NESTING = 24
 # Reading and differentiating a loop each go over its body several times, at every level.
 MAX_LOOP_NESTING = 5
 MAX_INLINED_NODES = 200_000
+MAX_FAULTS = 10
 
 # onnxruntime has these in the standard domain, also in opsets where ONNX does not.
 _RUNTIME_ONLY = frozenset(
@@ -77,20 +79,46 @@ def check_and_sort(model: ir.Model) -> None:
     versions = opsets(model)
     if not all(0 < version < 2**31 for version in versions.values()):
         raise InputError(f"its opset versions make no sense: {versions}")
+    faults: list[InputError] = []
     for node in every_node(model):
-        for name, attr in node.attributes.items():
-            if attr.ref_attr_name is None and attr.value is None:
-                raise InputError(f"the attribute {name!r} has no value", node=label(node))
-        if not node.domain and node.op_identifier() not in model.functions:
-            _check_standard_node(node, versions)
-    _check_graph(model.graph, set())
-    for function in model.functions.values():
-        _check_graph(function, set())
+        with _collecting(faults):
+            for name, attr in node.attributes.items():
+                if attr.ref_attr_name is None and attr.value is None:
+                    raise InputError(f"the attribute {name!r} has no value", node=label(node))
+            if not node.domain and node.op_identifier() not in model.functions:
+                _check_standard_node(node, versions)
+    graphs: list[ir.Graph | ir.Function] = [model.graph, *model.functions.values()]
+    for graph in graphs:
+        with _collecting(faults):
+            _check_graph(graph, set(), faults)
     for value in model.graph.inputs:
         if value.type is None or value.dtype == ir.DataType.UNDEFINED:
-            raise InputError(f"the input {value.name!r} has no type")
+            faults.append(InputError(f"the input {value.name!r} has no type"))
+    if faults:
+        raise _together(faults)
     if not model.graph.outputs:
         raise InputError("its graph has no outputs")
+
+
+@contextmanager
+def _collecting(faults: list[InputError]) -> Iterator[None]:
+    """Note a fault and go on, until there are too many to read."""
+    if len(faults) > MAX_FAULTS:
+        raise _together(faults)
+    try:
+        yield
+    except InputError as error:
+        if len(faults) > MAX_FAULTS:
+            raise
+        faults.append(error)
+
+
+def _together(faults: list[InputError]) -> InputError:
+    messages = list(dict.fromkeys(map(str, faults[:MAX_FAULTS])))
+    if len(messages) == 1:
+        return faults[0]
+    count = f"{'over ' * (len(faults) > MAX_FAULTS)}{len(messages)}"
+    return InputError("\n  ".join([f"it has {count} faults:", *messages]))
 
 
 @dataclass(frozen=True)
@@ -178,7 +206,9 @@ def _check_standard_node(node: ir.Node, versions: Mapping[str, int]) -> None:
         raise refusal(f"it cannot have {len(node.outputs)} outputs")
 
 
-def _check_graph(graph: ir.Graph | ir.Function, visible: set[ir.Value]) -> None:
+def _check_graph(
+    graph: ir.Graph | ir.Function, visible: set[ir.Value], faults: list[InputError]
+) -> None:
     """`visible` holds the values of the enclosing graphs, and is left as it was."""
     stored = graph.initializers.values() if isinstance(graph, ir.Graph) else ()
     own = {*graph.inputs, *stored, *(value for node in graph for value in node.outputs)}
@@ -187,14 +217,16 @@ def _check_graph(graph: ir.Graph | ir.Function, visible: set[ir.Value]) -> None:
     visible |= own
     later, in_order = set(graph), True
     for node in graph:
-        _check_visible(node.inputs, visible, node)
+        with _collecting(faults):
+            _check_visible(node.inputs, visible, node)
         for body in subgraphs(node):
-            _check_graph(body, visible)
+            _check_graph(body, visible, faults)
         in_order = in_order and later.isdisjoint(value.producer() for value in reads(node))
         later.remove(node)
     if not all(value.name for value in graph.outputs):
         raise InputError("an output has no name")
-    _check_visible(graph.outputs, visible, None)
+    with _collecting(faults):
+        _check_visible(graph.outputs, visible, None)
     visible -= own
     if not in_order:
         _sort(graph)

@@ -52,7 +52,7 @@ def rotary_embedding(node: Node) -> list[Tensor]:
 
 
 def group_query_attention(node: Node) -> list[Tensor]:
-    """The output and the two caches. What the kernel leaves open at padding is finite here."""
+    """The output and the two caches."""
     require_known(node, _ATTRIBUTES, 12)
     past_key, past_value, last, total, cos, sin, given, bias, sinks = map(
         node.optional, range(3, 12)
@@ -99,9 +99,14 @@ def group_query_attention(node: Node) -> list[Tensor]:
     scores = scores.reshape(batch, heads, length, keys)
     if bias is not None:
         scores = scores + op.Pad(bias, vector(0, 0, 0, 0, 0, 0, 0, keys - bias.size(3)))
-    hidden = _hidden_keys(
-        node, positions if evicted is None else positions - evicted, lengths, keys
-    )
+    if evicted is not None:
+        positions, lengths = positions - evicted, lengths - evicted
+    hidden = _hidden_keys(node, positions, lengths, keys)
+    is_blind = None
+    if node.attr("causal", 1) and (window := node.attr("local_window_size", -1)) >= 0:
+        # Padding whose window holds no token gets zeros.
+        is_blind = (positions - window >= lengths - 1).unsqueeze(1, 3)
+        hidden = hidden & ~is_blind
     scores = scores + op.Where(hidden, np.array(-np.inf, scores.dtype), 0.0)
     if sinks is not None or node.attr("smooth_softmax") == 1:
         sinks = full([heads], 0, scores.dtype) if sinks is None else sinks
@@ -110,8 +115,9 @@ def group_query_attention(node: Node) -> list[Tensor]:
         weights = weights.reshape(batch, groups, share * length, keys)
     else:
         weights = op.Softmax(scores.reshape(batch, groups, share * length, keys))
-    mixed = (weights @ value).reshape(batch, heads, length, width).transpose(0, 2, 1, 3)
-    return [mixed.reshape(batch, length, heads * width), *caches]
+    mixed = (weights @ value).reshape(batch, heads, length, width)
+    mixed = mixed if is_blind is None else op.Where(is_blind, 0.0, mixed)
+    return [mixed.transpose(0, 2, 1, 3).reshape(batch, length, heads * width), *caches]
 
 
 def _heads(node: Node) -> list[Tensor]:
@@ -163,4 +169,5 @@ def _hidden_keys(node: Node, positions: Tensor, lengths: Tensor, count: Size) ->
     if not node.attr("causal", 1):
         return keys >= lengths.unsqueeze(1, 3)
     window = node.attr("local_window_size", -1)
-    return keys > places if window < 0 else (keys > places) | (keys <= places - window)
+    later = keys > op.Min(places, lengths.unsqueeze(1, 3) - 1)
+    return later if window < 0 else later | (keys <= places - window)

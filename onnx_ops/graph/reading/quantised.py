@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
 from onnx_ops.errors import GraphError
 from onnx_ops.graph.builder import StandardOperator, op
@@ -208,3 +209,8 @@ QUANTISED_OPERATORS: dict[tuple[str, str], Callable[[Node], list[Tensor]]] = {
     (MICROSOFT, "QLinearWhere"): _where,
     (MICROSOFT, "QuantizeLinear"): _standard,
 }
+
+
+def is_quantised(node: ir.Node) -> bool:
+    """Whether a node of a file makes or reads levels."""
+    return "uantize" in node.op_type or (node.domain, node.op_type) in QUANTISED_OPERATORS

@@ -1,6 +1,7 @@
 """The function that a gradient file differentiates, evaluated near one point in float64."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from onnx_ops.graph.files.checks import every_node, label
 from onnx_ops.graph.reading.importer import OWN_DOMAIN
 from onnx_ops.validation.model_under_test import Arrays
 from onnx_ops.validation.reference import Evaluator, NoReference
+from onnx_ops.validation.reference.rounding import StraightThrough
 from onnx_ops.validation.reference.steps import Step, Values
 
 
@@ -18,12 +20,21 @@ class DifferentiatedFunction:
     """The sum of outputs times cotangents at `feeds`, with `nudges` added to the named tensors.
 
     `outputs` has all of the file's outputs there, and so its gradients without float32 rounding.
+    With `straight_through`, quantisers are continued as that estimate takes them to be.
     """
 
     def __init__(
-        self, evaluator: Evaluator, manifest: Manifest, feeds: Arrays, nudges: Arrays | None = None
+        self,
+        evaluator: Evaluator,
+        manifest: Manifest,
+        feeds: Arrays,
+        nudges: Arrays | None = None,
+        *,
+        straight_through: bool = False,
     ) -> None:
-        self.evaluator = evaluator
+        self.evaluator, self.straight_through = evaluator, straight_through
+        rounding = StraightThrough() if straight_through else None
+        self._advance = partial(evaluator.advance, rounding=rounding)
         self._cotangents = {
             evaluator.value(of): 1.0 if name is None else feeds[name]
             for of, name in manifest.cotangents.items()
@@ -36,7 +47,7 @@ class DifferentiatedFunction:
         forward = [value for step in self._steps for value in (*step.reads, *step.outputs)]
         self._values = evaluator.start(feeds, self._shifts)
         keep = [*outputs, *forward, *self._shifts]
-        evaluator.advance(evaluator.needed(outputs), self._values, self._shifts, keep=keep)
+        self._advance(evaluator.needed(outputs), self._values, self._shifts, keep=keep)
         self.outputs = {str(value.name): self._values[value] for value in outputs}
 
     def tensor(self, name: str) -> Any:
@@ -68,9 +79,7 @@ class DifferentiatedFunction:
             if not stale.isdisjoint(step.reads) or not stale.isdisjoint(step.outputs):
                 steps.append(step)
                 stale.update(step.outputs)
-        self.evaluator.advance(
-            steps, values, shifts, keep=[*self._cotangents], after=self._per_frame
-        )
+        self._advance(steps, values, shifts, keep=[*self._cotangents], after=self._per_frame)
         total = 0.0
         for of, cotangent in self._cotangents.items():
             before, after = self._values[of], values[of]

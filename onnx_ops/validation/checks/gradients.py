@@ -35,6 +35,7 @@ _LONGEST_MOVE = 1e-5
 _SHORT_STEP = 0.03
 _OTHER_STEPS = (100, _SHORT_STEP, 1e4)
 _NUDGE = 1e-3
+_TINY_EFFECT = 1e-6
 
 
 @dataclass(frozen=True)
@@ -138,16 +139,21 @@ class _Prober:
         yield _Suspect(name, None)
 
 
-def _residues(manifest: Manifest, case: Case, function: DifferentiatedFunction) -> dict[str, float]:
+def _residues(
+    manifest: Manifest, case: Case, function: DifferentiatedFunction, rounds: bool
+) -> dict[str, float]:
     """Gradients that are mere rounding, with the norm that they are held against instead.
 
     A sum that should cancel leaves a residue even in float64, as the file's literals are float32.
+    Behind a quantiser any gradient can be far from onnxruntime's, so there it must also be tiny.
     """
-    found = {}
+    found, scale = {}, _norm(function.terms)
     for name, output in manifest.gradients.items():
         exact, rounded = function.outputs[output], case.outputs[output]
         if exact.shape == rounded.shape and (noise := _norm(rounded - exact)) > 0.1 * _norm(exact):
-            found[name] = 10 * noise / TOLERANCE
+            is_tiny = noise * _size(function.tensor(name)) < _TINY_EFFECT * scale
+            if is_tiny or not rounds:
+                found[name] = 10 * noise / TOLERANCE
     return found
 
 
@@ -171,7 +177,7 @@ def check_gradients(
     refuse_hidden_normalisation(tested.model)
     if unusable := list(_unusable(manifest, function)):
         return unusable[:MAX_REPORTED]
-    residues = _residues(manifest, case, function)
+    residues = _residues(manifest, case, function, tested.rounds)
     prober, where = _Prober(function, manifest, residues, bend=1e-3), ""
     suspects = list(itertools.islice(_until_unclear(prober.suspects()), MAX_REPORTED))
     if suspects and all(suspect.slope is None for suspect in suspects):
@@ -181,7 +187,13 @@ def check_gradients(
             name: _NUDGE * prober.sizes[name] * rng.standard_normal(g.shape)
             for name, g in prober.gradients.items()
         }
-        nearby = DifferentiatedFunction(function.evaluator, manifest, case.feeds, nudges)
+        nearby = DifferentiatedFunction(
+            function.evaluator,
+            manifest,
+            case.feeds,
+            nudges,
+            straight_through=function.straight_through,
+        )
         prober = _Prober(nearby, manifest, residues, bend=0.2)
         where = f", next to the kink that {suspects[0].name!r} lies on"
         suspects = list(itertools.islice(prober.suspects(), MAX_REPORTED))
@@ -230,6 +242,7 @@ def _findings(prober: _Prober, suspects: Sequence[_Suspect], where: str) -> list
     message = (
         f"{count - len(unclear)} of {count} gradients match central differences in float64{where}"
     )
+    message += ", straight through the quantisers" * prober.function.straight_through
     message += f" ({zeros} are zero)" if zeros else ""
     if coarse := list(prober.function.evaluator.coarse):
         message += f", to {COARSE_TOLERANCE:.1%} only, as float32 is used by {listing(coarse, 3)}"

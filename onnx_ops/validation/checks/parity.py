@@ -4,7 +4,7 @@ Rounding builds up along a graph, and one value that crosses a kink changes all 
 So when outputs differ, each node is checked alone, on the inputs that onnxruntime gave it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -12,19 +12,23 @@ import numpy as np
 
 from onnx_ops.graph.files.checks import label
 from onnx_ops.validation.checks.differences import (
+    FLOAT16,
     FLOAT32,
     FLOAT64,
     Precision,
     describe_difference,
     distance,
+    floats_in,
     magnitude,
     precision_of,
     relative_distance,
 )
+from onnx_ops.validation.checks.differentiated import DifferentiatedFunction
 from onnx_ops.validation.model_under_test import Arrays, Case, ModelUnderTest
 from onnx_ops.validation.process.sandbox import RunError
 from onnx_ops.validation.reference import Evaluator, NoReference
 from onnx_ops.validation.reference.kernels import widen
+from onnx_ops.validation.reference.rounding import Unrounded, rounds_inside
 from onnx_ops.validation.reference.steps import Step, Values
 from onnx_ops.validation.report import Check, listing
 
@@ -55,16 +59,26 @@ def check_expected(case: Case) -> Check:
     return Check("expected", "passed", "the outputs match the stored ones")
 
 
-def check_same_function(evaluator: Evaluator, case: Case, derived: Arrays) -> Iterator[Check]:
+def check_same_function(
+    evaluator: Evaluator, case: Case, function: DifferentiatedFunction
+) -> Iterator[Check]:
     """A gradient graph restates its model in a newer opset, and must still compute the same."""
     inputs = [value.name for value in evaluator.model.graph.inputs]
     feeds = {name: array for name, array in case.feeds.items() if name in inputs}
-    if not any(step.is_random for step in evaluator.steps):
-        for name, expected in evaluator.run(feeds).items():
-            if relative_distance(derived[name], expected) > FLOAT32.one_node:
-                difference = describe_difference(derived[name], expected)
-                message = f"the gradient graph computes another {name!r}: {difference}"
-                yield Check("gradients", "failed", message, tensor=name)
+    if any(step.is_random for step in evaluator.steps):
+        return
+
+    def apart(names: Iterable[str]) -> list[str]:
+        return [k for k in names if relative_distance(derived[k], expected[k]) > FLOAT32.one_node]
+
+    expected, derived = evaluator.run(feeds), function.outputs
+    if (names := apart(expected)) and evaluator.rounds:  # one flipped level changes all after it
+        expected = evaluator.run(feeds, names, rounding=Unrounded())
+        derived = function.evaluator.run(case.feeds, names, rounding=Unrounded())
+    for name in apart(names):
+        difference = describe_difference(derived[name], expected[name])
+        message = f"the gradient graph computes another {name!r}: {difference}"
+        yield Check("gradients", "failed", message, tensor=name)
 
 
 def _compare(
@@ -134,11 +148,15 @@ def _divergence(
         return given
 
     expected = evaluate({value: widen(array) for value, array in inputs.items()})
+    at_best = FLOAT16 if rounds_inside(step.node) else at_best
     precision = precision_of([*inputs.values(), *(known[value] for value in outputs)], at_best)
     for value in outputs:
         actual, gap = known[value], distance(known[value], expected[value])
         allowed = precision.one_node * magnitude(expected[value])
-        if gap <= allowed:
+        # A value half way between two levels may go to either.
+        if gap <= allowed or (
+            gap <= 1 and tested.evaluator.quantises(step) and not floats_in(actual)
+        ):
             continue
         # A saturated activation is exact only in absolute terms, and a sum can cancel to nothing.
         allowed += _MARGIN * precision.epsilon * min(1, magnitude(list(inputs.values()))) + 1e-37
@@ -177,6 +195,7 @@ def _changed_by_optimiser(
 
     if not (far := [name for name in apart if name in trace and is_far(name, trace)]):
         return None
+    at_best = FLOAT16 if tested.rounds else at_best  # enough to flip some levels
     feeds = {k: _shaken(x, precision_of(x, at_best)) for k, x in case.feeds.items()}
     shaken = tested.trace(feeds)
     return next((name for name in far if is_far(name, shaken)), None)

@@ -8,7 +8,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from onnx_ops.errors import InputError
+from onnx_ops.errors import InputError, suggest
 from onnx_ops.graph.files.arrays import conform, read_npz
 from onnx_ops.graph.files.models import FilePath, naming
 from onnx_ops.graph.files.stored_data import check_readable
@@ -19,15 +19,30 @@ Inputs = Source | Sequence[Source] | None
 
 
 def given_cases(inputs: Inputs, model: ir.Model, made_up: Sequence[str]) -> list[Case]:
-    """The inputs in `made_up` may be left out."""
+    """The inputs in `made_up` may be left out, and arrays that are no input are set aside."""
     if inputs is None:
         return []
     sources = inputs if isinstance(inputs, list | tuple) else [inputs]
     cases = [case for source in sources for case in _read(source, model.graph)]
     for case in cases:
         demanded = [x for x in model.graph.inputs if x.name in case.feeds or x.name not in made_up]
+        _set_spare_aside(case, model.graph, demanded)
         case.feeds = conform(case.feeds, demanded, case.label)
     return cases
+
+
+def _set_spare_aside(case: Case, graph: ir.Graph, demanded: Sequence[ir.Value]) -> None:
+    """One that may be meant for a missing input stays, so that the refusal names it."""
+    names = [str(x.name) for x in graph.inputs]
+    unfed = [name for name in names if name not in case.feeds]
+    missing = [x.name for x in demanded if x.name in unfed and x.const_value is None]
+    spare = {name: suggest(str(name), unfed) for name in case.feeds if name not in names}
+    is_hopeless = missing and len(spare) == len(case.feeds) and not any(spare.values())
+    for name, remedy in spare.items():
+        if not is_hopeless and not (missing and remedy):
+            del case.feeds[name]
+            case.spare.append(str(name))
+            case.doubts += [f"{case.label}: {name!r} is no input. {remedy}"] * bool(remedy)
 
 
 def _read(source: object, graph: ir.Graph) -> list[Case]:

@@ -1,7 +1,7 @@
 """Make valid inputs of chosen sizes."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from onnx_ops.errors import InputError, OnnxOpsError
 from onnx_ops.graph.shapes.symbols import BATCH_NAME
+from onnx_ops.validation.inputs.caches import first_prompt
 from onnx_ops.validation.inputs.purposes import Purpose, purposes
 from onnx_ops.validation.model_under_test import Arrays, ModelUnderTest
 
@@ -37,9 +38,12 @@ def axis_names(value: ir.Value) -> list[int | str]:
 
 
 class Generator:
-    """`axes` has the kind of each dynamic axis, by name. With `positive`, floats lie in (0, 1)."""
+    """`axes` has the kind of each dynamic axis, by name. With `positive`, floats lie in (0, 1).
 
-    def __init__(self, tested: ModelUnderTest) -> None:
+    `chosen` are the axes whose sizes the user sets, or `None` if given arrays set them all.
+    """
+
+    def __init__(self, tested: ModelUnderTest, chosen: Collection[str] | None = None) -> None:
         self.tested, self.purposes, self.positive = tested, purposes(tested.model), False
         self.inputs = {str(x.name): x for x in tested.model.graph.inputs if x.name in self.purposes}
         self.shapes = {
@@ -47,6 +51,8 @@ class Generator:
             for name, purpose in self.purposes.items()
             if purpose.kind != "cotangent"
         }
+        if chosen is not None:
+            self.shapes |= first_prompt(tested.model, self.shapes, chosen)
         self.axes: dict[str, AxisKind] = {}
         # Lengths and offsets come first: they show best which axis is the batch.
         for name in sorted(self.shapes, key=lambda name: self.purposes[name].partner is None):

@@ -98,6 +98,8 @@ def _uses(value: ir.Value) -> tuple[list[str], int | None, int | None]:
                 slots.append("lengths")
             elif node.op_type in ("Gather", "GatherElements") and index == 1:
                 limits.append(_static_size(node.inputs[0], _integer(node, "axis", 0) or 0))
+            elif node.op_type == "GatherBlockQuantized" and index == 1:
+                limits.append(_static_size(node.inputs[0], _integer(node, "gather_axis", 0) or 0))
             elif node.op_type in _KEEP_VALUES and index == 0:
                 pending += node.outputs
     return slots, min(filter(None, limits), default=None), blank

@@ -1,11 +1,12 @@
 """Find two sizes of each dynamic axis at which a model runs."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 
-from onnx_ops.errors import InputError, suggest
+from onnx_ops.errors import InputError, OnnxOpsError, suggest
 from onnx_ops.ops.framework.export import sample_inputs
 from onnx_ops.validation.inputs.generate import Generator, Sizes, axis_names
 from onnx_ops.validation.model_under_test import Arrays, Case
@@ -56,6 +57,17 @@ class Search:
         checks = [*stuck, *_misdeclared(self.generator, first, second)]
         passed = Check("sizes", "passed", f"it runs at two sizes of {listing(free)}")
         return [first] if second is first else [first, second], checks or [passed]
+
+    def smallest(self) -> Case:
+        """The first of `cases`, without the search for a second."""
+        return self._sampled(0, self.fixed) or self._first(self.fixed, {})
+
+    def attempts(self) -> Iterator[Arrays]:
+        """Inputs of a few sizes for a model that does not run, as far as they can be made."""
+        spread = [self._sizes(2, 16, 8), self._sizes(1, 32, 0), self._sizes(1, 224, 0)]
+        for sizes in dict.fromkeys(tuple((x | dict(self.fixed)).items()) for x in spread):
+            with suppress(OnnxOpsError):
+                yield self.generator.feeds(dict(sizes))
 
     def complete(self, case: Case) -> Case:
         """A user's case, with the inputs that it lacks and with its outputs."""

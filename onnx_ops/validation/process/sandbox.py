@@ -93,6 +93,12 @@ class Sandbox:
         save(model, path, external_data=True)
         return str(path)
 
+    def delete(self, path: str) -> None:
+        """Give back the room of a scratch copy."""
+        for file in (path, f"{path}.data"):
+            with contextlib.suppress(OSError):  # on Windows, its session still holds it
+                Path(file).unlink()
+
     def check(self, path: str) -> None:
         self._ask(_LOAD_SECONDS, "check", path)
 

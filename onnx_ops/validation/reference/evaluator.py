@@ -12,6 +12,7 @@ from onnx_ops.graph.files.checks import opsets
 from onnx_ops.graph.files.models import ModelLike, load
 from onnx_ops.validation.reference.kernels import widen
 from onnx_ops.validation.reference.linearised import Function
+from onnx_ops.validation.reference.rounding import Rounding
 from onnx_ops.validation.reference.steps import Context, Frame, Program, Step, Values, moved
 
 
@@ -46,6 +47,15 @@ class Evaluator:
             )
         }
 
+    @property
+    def rounds(self) -> bool:
+        """Whether a pass so far has met a quantiser."""
+        return bool(self._context.quantisers.types)
+
+    def quantises(self, step: Step) -> bool:
+        """Whether `step` has rounded to levels."""
+        return step.call in self._context.quantisers.types
+
     def value(self, name: str) -> ir.Value:
         if name not in self._named:
             raise InputError(f"there is no tensor {name!r}", remedy=suggest(name, self._named))
@@ -56,12 +66,13 @@ class Evaluator:
         feeds: Mapping[str, Any],
         outputs: Sequence[str] | None = None,
         shifts: Mapping[str, Any] | None = None,
+        rounding: Rounding | None = None,
     ) -> dict[str, Any]:
         """Only the nodes that `outputs` need are evaluated."""
         wanted = list(self.model.graph.outputs if outputs is None else map(self.value, outputs))
         by_value = {self.value(name): shift for name, shift in (shifts or {}).items()}
         values = self.start(feeds, by_value)
-        self.advance(self.needed(wanted), values, by_value, keep=wanted)
+        self.advance(self.needed(wanted), values, by_value, keep=wanted, rounding=rounding)
         return {str(value.name): widen(values[value]) for value in wanted}
 
     def start(self, feeds: Mapping[str, Any], shifts: Mapping[ir.Value, Any]) -> Values:
@@ -86,8 +97,14 @@ class Evaluator:
         *,
         keep: Iterable[ir.Value] | None = None,
         after: Callable[[Step, Values], None] | None = None,
+        rounding: Rounding | None = None,
     ) -> None:
-        """Run `steps` on `values`. With `keep`, other tensors are dropped after their last use."""
+        """Run `steps` on `values`. With `keep`, other tensors are dropped after their last use.
+
+        Another `rounding` than the file's needs an exact pass before it, for the levels' types.
+        """
+        self._context.quantisers.rounding = rounding or Rounding()
+        self._context.quantisers.rounding.begin_pass()
         self._context.shifts = shifts
         self._context.deadline = time.monotonic() + self.time_limit
         kept = set(keep or ())

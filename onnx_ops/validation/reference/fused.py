@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from onnx_ops.validation.reference.dense import gelu, sigmoid, standardise
-from onnx_ops.validation.reference.kernels import Call, kernel
+from onnx_ops.validation.reference.kernels import Call, filled, kernel
 from onnx_ops.validation.reference.windows import conv
 
 DOMAIN = "com.microsoft"
@@ -65,7 +65,7 @@ def fused_conv(call: Call, x: Any, w: Any, bias: Any = None, addend: Any = None)
 
 @kernel("EmbedLayerNormalization", domain=DOMAIN)
 def embed_layer_norm(call: Call, *inputs: Any) -> Any:
-    tokens, segments, words, places, kinds, scale, bias, mask, positions = _filled(inputs, 9)
+    tokens, segments, words, places, kinds, scale, bias, mask, positions = filled(inputs, 9)
     total = words[tokens] + places[np.arange(tokens.shape[1]) if positions is None else positions]
     total = total if segments is None else total + kinds[segments]
     unit, _, _ = standardise(total, (-1,), call.attrs.get("epsilon", 1e-12))
@@ -73,13 +73,9 @@ def embed_layer_norm(call: Call, *inputs: Any) -> Any:
     return unit * scale + bias, lengths.astype(np.int32), total
 
 
-def _filled(inputs: tuple[Any, ...], count: int) -> tuple[Any, ...]:
-    return (*inputs, *[None] * (count - len(inputs)))
-
-
 @kernel("Attention", domain=DOMAIN)
 def attention(call: Call, *inputs: Any) -> Any:
-    x, weights, bias, mask, past, score_bias, _ = _filled(inputs, 7)
+    x, weights, bias, mask, past, score_bias, _ = filled(inputs, 7)
     if past is not None or call.outputs > 1 or call.attrs.get("do_rotary"):
         raise NotImplementedError("it has a cache or rotary embeddings")
     packed = x @ weights if bias is None else x @ weights + bias
@@ -90,7 +86,7 @@ def attention(call: Call, *inputs: Any) -> Any:
 
 @kernel("MultiHeadAttention", domain=DOMAIN)
 def multi_head_attention(call: Call, *inputs: Any) -> Any:
-    *parts, bias, mask, score_bias = _filled(inputs[:6], 6)
+    *parts, bias, mask, score_bias = filled(inputs[:6], 6)
     has_cache = call.outputs > 1 or any(x is not None for x in inputs[6:])
     if has_cache or any(np.ndim(x) != 3 for x in parts):
         raise NotImplementedError("it has a cache or packed inputs")

@@ -1,14 +1,24 @@
 """The table of NumPy kernels that take the place of onnx.reference's."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from onnx_ops.validation.reference.rounding import Rounding
 
-@dataclass(frozen=True)
+
+@dataclass
+class Quantisers:
+    """How a model's quantisers round in this pass, and the type of each that has run so far."""
+
+    rounding: Rounding = field(default_factory=Rounding)
+    types: dict["Call", Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
 class Call:
     """What a kernel knows of its node. `attrs` includes the schema's defaults."""
 
@@ -16,6 +26,17 @@ class Call:
     attrs: dict[str, Any]
     opset: int
     outputs: int
+    quantisers: Quantisers = field(default_factory=Quantisers)
+
+    def constant(self, value: Any) -> Any:
+        return self.quantisers.rounding.constant(self, value)
+
+    def levels(self, steps: Any, zero: Any, dtype: Any, clips: bool = True) -> Any:
+        """As `Rounding.levels`. Where levels have become floats, an exact pass knew the type."""
+        types = self.quantisers.types
+        if dtype != np.float64:
+            types[self] = dtype
+        return self.quantisers.rounding.levels(self, steps, zero, types[self], clips)
 
 
 Kernel = Callable[..., Any]
@@ -33,6 +54,11 @@ def kernel(*op_types: str, domain: str = "") -> Callable[[Kernel], Kernel]:
         return function
 
     return register
+
+
+def filled(inputs: tuple[Any, ...], count: int) -> tuple[Any, ...]:
+    """`inputs`, with `None` for the optional ones that are left out at the end."""
+    return (*inputs, *[None] * (count - len(inputs)))
 
 
 def widen(value: Any) -> Any:

@@ -16,10 +16,12 @@ from onnx.reference import ReferenceEvaluator
 
 from onnx_ops.errors import OnnxOpsError
 from onnx_ops.graph.files.checks import label, reads, subgraphs
+from onnx_ops.graph.reading.quantised import is_quantised
 from onnx_ops.graph.schemas import RANDOM_OPS, attribute_defaults, find_schema, python_value
-from onnx_ops.validation.reference.kernels import KERNELS, Call, is_wide, widen
+from onnx_ops.validation.reference.kernels import KERNELS, Call, Quantisers, is_wide, widen
 from onnx_ops.validation.reference.linearised import Function, Linearised, rounds_to_float32
 from onnx_ops.validation.reference.operators import is_python_only, operator_reference
+from onnx_ops.validation.reference.rounding import is_level_type
 
 Values = MutableMapping[ir.Value, Any]
 
@@ -28,6 +30,7 @@ Values = MutableMapping[ir.Value, Any]
 _MIN_WIDENED_SIZE = 9
 # onnx.reference computes these in float32, but their schema's function body is exact.
 _BY_FUNCTION_BODY = frozenset(["CausalConvWithState", "LinearAttention"])
+_BOOL = ir.DataType.BOOL
 
 
 class NoReference(OnnxOpsError):
@@ -51,12 +54,16 @@ class Context:
     coarse: dict[str, None] = field(default_factory=dict)
     shifts: Mapping[ir.Value, Any] = field(default_factory=dict)
     deadline: float = float("inf")
+    quantisers: Quantisers = field(default_factory=Quantisers)
     _stored: dict[ir.Value, Any] = field(default_factory=dict)
 
     def stored(self, value: ir.Value) -> Any:
         if value not in self._stored:
             assert value.const_value is not None
-            self._stored[value] = _array(value.const_value)
+            array = _array(value.const_value)
+            # A backward pass that computes with a scale must come to the forward pass's levels.
+            is_scale = any(is_quantised(node) for node, _ in value.uses())
+            self._stored[value] = widen(array) if is_scale else array
         return self._stored[value]
 
     def shifted(self, value: ir.Value, array: Any) -> Any:
@@ -81,6 +88,7 @@ class Step:
         self.opset = frame.opsets.get(node.domain, 1)
         self.schema = find_schema(node.op_type, self.opset, node.domain)
         self.attrs: dict[str, ir.Attr] = {}
+        self._exact_types: list[Any] = []
         for name, attr in node.attributes.items():
             if attr.ref_attr_name is None:
                 self.attrs[name] = attr
@@ -98,7 +106,10 @@ class Step:
             inputs = [None if x is None or not x.name else values[x] for x in self.inputs]
             if any(map(is_wide, inputs)):
                 inputs = [widen(x) for x in inputs]
-            if self.bodies:
+            inputs, has_float_levels = self._with_float_levels(inputs)
+            if has_float_levels and self.node.op_type == "Cast" and self.attrs["to"].value != _BOOL:
+                results = inputs[0]
+            elif self.bodies:
                 bodies = {name: partial(body.run, values) for name, body in self.bodies.items()}
                 results = self._compute(*inputs, **bodies)
             else:
@@ -112,6 +123,19 @@ class Step:
         for value, result in zip(self.outputs, results, strict=False):
             array = np.asarray(result) if isinstance(result, np.generic) else result
             values[value] = self.frame.context.shifted(value, array)
+
+    def _with_float_levels(self, inputs: list[Any]) -> tuple[list[Any], bool]:
+        """Levels that are not rounded are floats, and so must be the inputs of their old type."""
+        types = [getattr(x, "dtype", None) for x in inputs]
+        if self.frame.context.quantisers.rounding.is_exact:
+            self._exact_types = types
+            return inputs, False
+        pairs = zip(self._exact_types, inputs, strict=False)
+        old = {t for t, x in pairs if t is not None and is_wide(x) and is_level_type(t)}
+        if old and not is_quantised(self.node):
+            pairs = zip(types, inputs, strict=True)
+            inputs = [x.astype(np.float64) if t in old else x for t, x in pairs]
+        return inputs, bool(old)
 
     @property
     def is_random(self) -> bool:
@@ -127,7 +151,8 @@ class Step:
     def call(self) -> Call:
         attrs = {} if self.schema is None else dict(attribute_defaults(self.schema))
         attrs |= {name: python_value(attr) for name, attr in self.attrs.items()}
-        return Call(self.node.op_type, attrs, self.opset, len(self.outputs))
+        quantisers = self.frame.context.quantisers
+        return Call(self.node.op_type, attrs, self.opset, len(self.outputs), quantisers)
 
     @cached_property
     def _compute(self) -> Callable[..., Any]:
