@@ -5,6 +5,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from onnx_ops.analysis.comparison import compare as compare
+    from onnx_ops.analysis.explanation import explain as explain
     from onnx_ops.autodiff import vjp as vjp
     from onnx_ops.errors import GradientError as GradientError
     from onnx_ops.errors import GraphError as GraphError
@@ -59,6 +61,8 @@ _HOMES = {
     "Transform": "training.optim.transforms",
     "append_decoder": "training.decoding",
     "dequantize": "training.adapt.dequantise",
+    "compare": "analysis.comparison",
+    "explain": "analysis.explanation",
     "export_op": "ops.framework.export",
     "free_batch": "training.adapt.batch_size",
     "gradient": "training.gradient",

@@ -13,9 +13,11 @@ from typing import Annotated, Any
 import typer
 
 from onnx_ops.cli import (
+    analysis,
     evaluation,
     fine_tuning,
     grad,
+    inspection,
     operators,
     params,
     precision,
@@ -29,8 +31,12 @@ from onnx_ops.errors import OnnxOpsError
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None)
 app.command("list")(operators.list_operators)
 app.command("export")(operators.export)
+app.command("inspect")(inspection.inspect)
 app.command("params")(params.params)
 app.command("grad")(grad.grad)
+app.command("run")(analysis.run)
+app.command("compare")(analysis.compare)
+app.command("explain")(analysis.explain)
 app.command("validate")(validation.validate)
 app.command("train-step")(training.train_step)
 app.command("apply-state")(state.apply_state)

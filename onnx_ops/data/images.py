@@ -55,11 +55,11 @@ def read_image(path: FilePath) -> Image.Image:
     return image.convert("RGB")
 
 
-def find_config(model: FilePath) -> Path | None:
-    """The `preprocessor_config.json` in a model's folder, or above a folder called `onnx`."""
+def find_config(model: FilePath, name: str = CONFIG_NAME) -> Path | None:
+    """The file `name` in a model's folder, or above a folder called `onnx`."""
     folder = Path(model) if Path(model).is_dir() else Path(model).absolute().parent
     folders = [folder, folder.parent] if folder.name == "onnx" else [folder]
-    return next((x / CONFIG_NAME for x in folders if (x / CONFIG_NAME).is_file()), None)
+    return next((x / name for x in folders if (x / name).is_file()), None)
 
 
 def image_input(inputs: Sequence[ir.Value]) -> ir.Value:
