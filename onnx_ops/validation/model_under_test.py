@@ -81,6 +81,12 @@ class ModelUnderTest:
         """Whether activations are rounded to few bits, so that close inputs can end far apart."""
         return self.evaluator.rounds or any(map(rounds_inside, every_node(self.model)))
 
+    @cached_property
+    def unspecified(self) -> set[str | None]:
+        """Attention's windowed caches, in whose unused rows the kernel leaves any bytes."""
+        nodes = (x for x in self.model.graph if x.attributes.get_int("sliding_window_cache"))
+        return {cache.name for node in nodes for cache in node.outputs[1:3]}
+
     def run(self, feeds: Mapping[str, Any], provider: str = "cpu") -> Arrays:
         return self.box.run(Target(self.path, provider), feeds)
 

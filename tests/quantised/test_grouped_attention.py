@@ -18,7 +18,7 @@ def assert_matches_the_kernel(model, feeds, wrt):
     found = run(onnx_ops.gradient(model, wrt=wrt), feeds | {"y_grad": cotangent})
     np.testing.assert_allclose(found["y"], expected["y"], atol=2e-5)
     for name, exact in Evaluator(model).run(feeds).items():
-        np.testing.assert_allclose(exact, expected[name], atol=2e-5)
+        np.testing.assert_allclose(exact, found[name], atol=2e-5)
     for name in wrt:
         direction = noise(10, *feeds[name].shape) * 1e-2
         ends = [run(model, feeds | {name: feeds[name] + s * direction})["y"] for s in (1, -1)]
@@ -125,7 +125,7 @@ def test_a_windowed_cache(length, capacity, totals, resident):
     )
     model = model_of([attention], feeds, angles(WIDTH // 2), ["y", "key", "value"])
     found, expected = assert_matches_the_kernel(model, feeds, wrt)
-    assert found["key"].shape == expected["key"].shape
+    assert found["key"].shape == expected["key"].shape and onnx_ops.validate(model, feeds).ok
     for ours, theirs, rows in zip(found["key"], expected["key"], resident, strict=True):
         np.testing.assert_allclose(ours[:, :rows], theirs[:, :rows], atol=1e-5)
 

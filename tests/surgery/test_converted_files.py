@@ -37,7 +37,7 @@ def test_a_half_precision_recogniser_grows(tmp_path):
 def test_a_quantised_recogniser_grows_once_it_is_dequantised(tmp_path):
     onnx.save(recogniser(), source := tmp_path / "float.onnx")
     FORMS["dynamic"](source, path := tmp_path / "model.onnx")
-    with pytest.raises(onnx_ops.InputError, match="quantised.*dequantize"):
+    with pytest.raises(onnx_ops.InputError, match=r"quantised.*dequantize"):
         onnx_ops.set_characters(path, "abcd")
     grown = onnx_ops.set_characters(onnx_ops.dequantize(path), ["a", "\u3000", "c", "é"])
     after = run(grown, {"x": FRAMES})["y"]

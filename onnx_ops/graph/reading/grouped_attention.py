@@ -85,7 +85,11 @@ def group_query_attention(node: Node) -> list[Tensor]:
             evicted = _evicted(node, before, capacity)
             key, value = (_appended(*x, before - evicted, capacity + length) for x in pairs)
             rows = arange(capacity) + _evicted(node, lengths, capacity) - evicted
-            caches = [_picked_rows(x, op.Min(rows, capacity + length - 1)) for x in (key, value)]
+            is_used = (rows < lengths - evicted).unsqueeze(1, 3)  # the others are unspecified
+            caches = [
+                op.Where(is_used, _picked_rows(x, op.Min(rows, capacity + length - 1)), 0.0)
+                for x in (key, value)
+            ]
         else:
             caches = [key, value] = [_appended(*pair, before, total) for pair in pairs]
 

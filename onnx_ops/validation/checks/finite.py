@@ -22,6 +22,7 @@ def _has_no_nan(value: Any) -> bool:
 
 def check_finite(tested: ModelUnderTest, case: Case) -> Check:
     spoilt = [name for name, value in case.outputs.items() if not is_finite(value)]
+    spoilt = [name for name in spoilt if name not in tested.unspecified]
     if not spoilt:
         return Check("finite", "passed", "no output holds NaN or infinity")
     name = min(spoilt, key=lambda name: _has_no_nan(case.outputs[name]))

@@ -89,10 +89,11 @@ def _compare(
     provider: str,
     at_best: Precision = FLOAT64,
 ) -> Check:
-    errors = {k: relative_distance(case.outputs[k], x) for k, x in (reference or {}).items()}
+    judged = {k: x for k, x in (reference or {}).items() if k not in tested.unspecified}
+    errors = {k: relative_distance(case.outputs[k], x) for k, x in judged.items()}
     apart = [k for k in errors if errors[k] > precision_of(case.outputs[k], at_best).close]
     if reference is not None and not apart:
-        message = f"the outputs match {about.message} to {max(errors.values()):.0e}"
+        message = f"the outputs match {about.message} to {max(errors.values(), default=0):.0e}"
         return replace(about, message=message)
     try:
         trace = tested.trace(case.feeds, provider)
@@ -139,7 +140,7 @@ def _divergence(
     tested: ModelUnderTest, step: Step, known: Values, at_best: Precision
 ) -> Check | None:
     inputs = {value: known[value] for value in step.reads if value in known}
-    outputs = [value for value in step.outputs if value.name]
+    outputs = [x for x in step.outputs if x.name and x.name not in tested.unspecified]
 
     def evaluate(given: Values) -> Values:
         tested.evaluator.advance([step], given, {})

@@ -29,6 +29,8 @@ def first_prompt(
     sizes: dict[int | str, int | str] = {shape[-2]: 0 for shape in caches.values()}
     if len(mask) == 2 and isinstance(mask[1], str) and mask[1] != tokens[1]:
         sizes[mask[1]] = tokens[1]
+    if any(node.attributes.get_int("sliding_window_cache") for node in model.graph):
+        sizes = {axis: size for axis, size in sizes.items() if size}  # it must not be empty
     if tokens[1] in sizes:  # one name for several lengths
         return {}
     sizes = sizes if sizes.keys().isdisjoint(chosen) else {}
