@@ -5,12 +5,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import zip_longest
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
 from onnx_ops.errors import GraphError
 from onnx_ops.graph.files.map_types import declare, restore_maps
-from onnx_ops.graph.nodes import Body, Node, Tensor, ancestors, with_nested
+from onnx_ops.graph.nodes import Body, Node, Tensor, ancestors, constant, with_nested
 from onnx_ops.graph.reading.foreign_bodies import SIGNATURE, interface_names
 from onnx_ops.graph.schemas import BASE_OPSET, IR_VERSION, onnx_attribute
 from onnx_ops.graph.scopes import MAIN, Scope
@@ -40,6 +41,8 @@ def build(
     `name` is the graph's, and `opset` the oldest that the file may have. `metadata` is added to
     that of the included models.
     """
+    if isinstance(outputs, Mapping):  # an operator that is called on arrays returns arrays
+        outputs = {k: constant(y) if isinstance(y, np.ndarray) else y for k, y in outputs.items()}
     model = build_ir(inputs, outputs, name=name, opset=opset, metadata=metadata)
     return restore_maps(ir.to_proto(model))
 

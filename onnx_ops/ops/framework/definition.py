@@ -20,11 +20,13 @@ from onnx_ops.ops.framework.attributes import REQUIRED, Attribute, find_attribut
 from onnx_ops.ops.framework.guards import (
     Guards,
     Layout,
+    Tensors,
     behind_guards,
     layout_of,
     value_type,
     with_checked_shapes,
 )
+from onnx_ops.ops.framework.on_arrays import are_arrays, evaluate
 from onnx_ops.ops.framework.parameters import gradient_signature, read_signature, taken_by
 from onnx_ops.ops.framework.python_op import call_numpy
 from onnx_ops.ops.framework.sampling import Draw
@@ -48,7 +50,7 @@ def find_operator(name: str) -> Operator[Any]:
 
 @dataclass(eq=False, repr=False)
 class Operator(Generic[Result]):
-    """An operator. Call it on tensors to add its node to a graph.
+    """An operator. Call it on tensors to add its node to a graph, or on arrays for its results.
 
     The functions given to `graph`, `guards`, `gradient` and `sampler` are called by keyword with
     the inputs and attributes that they name. An absent optional input is `None`.
@@ -142,20 +144,27 @@ class Operator(Generic[Result]):
                 attrs.setdefault(name, attribute.default)
             return {name: self.attributes[name].check(attrs[name]) for name in self.attributes}
 
+    def check_impl(self, impl: str | None) -> str:
+        if impl is not None and impl not in self.impls:
+            raise InputError(f"`impl` must be {' or '.join(map(repr, self.impls))}, not {impl!r}")
+        return impl or self.impls[0]
+
     def parse_attrs(self, texts: Mapping[str, str]) -> dict[str, Any]:
         """Attribute values from their spelling on a command line."""
         with self.blamed():
             return {k: find_attribute(self.attributes, k).parse(v) for k, v in texts.items()}
 
     def __call__(self, *args: Operand | None, impl: Impl | None = None, **named: Any) -> Result:
-        """Add the node. Several outputs come as a tuple, with `None` for an absent one."""
+        """Add the node, or compute arrays. Several outputs are a tuple, with `None` if absent."""
         names = [slot.name for slot in self.inputs]
         if len(args) > len(names) or not named.keys().isdisjoint(names[: len(args)]):
             raise GraphError(f"it takes the inputs {', '.join(names)}", node=self.name)
         inputs = dict(zip(names, args, strict=False)) | {
             n: named.pop(n) for n in names if n in named
         }
-        found = self.apply(inputs, named, impl)
+        found = (evaluate if are_arrays(inputs.values()) else Operator.apply)(
+            self, inputs, named, impl
+        )
         results = tuple(found.get(slot.name) for slot in self.outputs)
         return cast(Result, results[0] if len(results) == 1 else results)
 
@@ -168,12 +177,7 @@ class Operator(Generic[Result]):
         """As a call, but with inputs and outputs by name."""
         attrs = self.check_attrs(attrs)
         with self.blamed(GraphError):
-            impl = self.impls[0] if impl is None else impl
-            if impl not in self.impls:
-                raise InputError(
-                    f"`impl` must be {' or '.join(map(repr, self.impls))}, not {impl!r}"
-                )
-            given = self.given(inputs)
+            impl, given = self.check_impl(impl), self.given(inputs)
             types = {name: x.dtype for name, x in given.items() if isinstance(x, Tensor)}
             dtype = value_type(self.inputs, types)
             typed = {slot.name: slot.dtype(dtype) for slot in self.inputs}
@@ -187,14 +191,19 @@ class Operator(Generic[Result]):
             results = call(body, operands, name=self.name, domain=OWN_DOMAIN, attrs=labels)
         return {slot.name: x for slot, x in zip(self.outputs_for(given), results, strict=True)}
 
+    def checked_inputs(self, inputs: Tensors, attrs: Mapping[str, Any]) -> Tensors:
+        """The inputs, once their shapes are checked and the guards have passed."""
+        inputs = with_checked_shapes(self.name, self.inputs, inputs)
+        for function in self.guard_functions:
+            inputs = behind_guards(self.inputs, inputs, self._run(function, inputs, attrs))
+        return inputs
+
     def expand(
         self, inputs: Mapping[str, Tensor], attrs: Mapping[str, Any], impl: str
     ) -> list[Tensor]:
         """The nodes inside the operator's function: guards, then the body or the Python op."""
         dtype = value_type(self.inputs, {name: x.dtype for name, x in inputs.items()})
-        inputs = with_checked_shapes(self.name, self.inputs, inputs)
-        for function in self.guard_functions:
-            inputs = behind_guards(self.inputs, inputs, self._run(function, inputs, attrs))
+        inputs = self.checked_inputs(inputs, attrs)
         layout, slots = layout_of(self.inputs, inputs), self.outputs_for(inputs)
         facts = [layout.facts(slot, dtype) for slot in slots]
         if self.body is not None:
