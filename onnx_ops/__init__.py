@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from onnx_ops.training.adapt.dequantise import dequantize as dequantize
     from onnx_ops.training.adapt.heads import replace_head as replace_head
     from onnx_ops.training.adapt.lora import LoRA as LoRA
+    from onnx_ops.training.as_torch import as_torch as as_torch
     from onnx_ops.training.decoding import append_decoder as append_decoder
     from onnx_ops.training.derivatives import jacobian as jacobian
     from onnx_ops.training.derivatives import jvp as jvp
@@ -60,6 +61,7 @@ _HOMES = {
     "Trainer": "training.loop.trainer",
     "Transform": "training.optim.transforms",
     "append_decoder": "training.decoding",
+    "as_torch": "training.as_torch",
     "dequantize": "training.adapt.dequantise",
     "compare": "analysis.comparison",
     "explain": "analysis.explanation",
