@@ -1,6 +1,6 @@
 """Jacobians, Hessians and per-sample gradients beside `torch.func`, and the cost of a JVP.
 
-`python -m benchmarks.jacobians` prints that cost, in forward passes.
+`python -m benchmarks.jacobians` prints both tables of docs/jacobians.md.
 """
 
 import io
@@ -12,9 +12,9 @@ import numpy as np
 import onnx
 
 import onnx_ops
-from benchmarks.harness import OURS, TORCH, Case, measure, ort_run
+from benchmarks.harness import OURS, THREADS, TORCH, Case, measure, ort_run, speedup
 
-SHAPES = {"MLP": (16,), "CNN": (1, 28, 28)}
+SHAPES = {"MLP": (16,), "CNN": (1, 28, 28), "CNN without MaxPool": (1, 28, 28)}
 
 
 def network(kind):
@@ -25,8 +25,9 @@ def network(kind):
     if kind == "MLP":
         layers = [nn.Linear(16, 256), nn.Tanh(), nn.Linear(256, 256), nn.Tanh(), nn.Linear(256, 8)]
     else:
-        layers = [nn.Conv2d(1, 16, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)]
-        layers += [nn.Conv2d(16, 32, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)]
+        pool = nn.MaxPool2d if kind == "CNN" else nn.AvgPool2d
+        layers = [nn.Conv2d(1, 16, 3, padding=1), nn.ReLU(), pool(2)]
+        layers += [nn.Conv2d(16, 32, 3, padding=1), nn.ReLU(), pool(2)]
         layers += [nn.Flatten(), nn.Linear(32 * 7 * 7, 8)]
     return nn.Sequential(*layers).requires_grad_(False).eval()
 
@@ -105,7 +106,7 @@ CASES = [
         torch_sample_gradients,
         kind,
     )
-    for kind in SHAPES
+    for kind in ("MLP", "CNN")
 ]
 
 
@@ -124,9 +125,18 @@ def jvp_cost(model, feeds, wrt):
 
 
 def main():
+    import torch
+
     warnings.simplefilter("ignore")
-    print("| Model | Batch | JVP for the input | For all weights |\n|---|--:|--:|--:|")
-    for kind, batch in [("MLP", 1), ("MLP", 64), ("CNN", 32)]:
+    torch.set_num_threads(THREADS)
+    print("| Case | onnx_ops, ms | `torch.func`, ms | Times as fast |\n|---|--:|--:|--:|")
+    for case in CASES:
+        times = measure(case)
+        ours, theirs = (1000 * statistics.median(times[side]) for side in (OURS, TORCH))
+        name, ratio = case.name.removeprefix("torch.func: "), speedup(times, TORCH)
+        print(f"| {name} | {ours:.3g} | {theirs:.3g} | {ratio:.1f} |", flush=True)
+    print("\n| Model | Batch | JVP for the input | For all weights |\n|---|--:|--:|--:|")
+    for kind, batch in [("MLP", 1), ("MLP", 64), ("CNN", 32), ("CNN without MaxPool", 32)]:
         model, feeds = exported(kind), {"x": samples(kind, batch)[0]}
         costs = (jvp_cost(model, feeds, wrt) for wrt in (["x"], [*onnx_ops.parameters(model)]))
         print(f"| {kind} | {batch} | {' | '.join(f'{cost:.1f}' for cost in costs)} |", flush=True)

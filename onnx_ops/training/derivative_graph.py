@@ -54,6 +54,7 @@ class DerivativeGraph:
         loss: LossLike | None = None,
         *,
         by_inputs: bool = False,
+        per_sample: bool = False,
     ) -> DerivativeGraph:
         """Without `wrt`, the weights are chosen, or with `by_inputs` the float inputs."""
         names, imported = _listed(of), read_widened(model)
@@ -61,7 +62,7 @@ class DerivativeGraph:
             wrt = _float_inputs(imported)
         imported, _ = with_masters(imported, as_patterns(wrt))
         if loss is not None:
-            return _with_loss(imported, names, wrt, loss)
+            return _with_loss(imported, names, wrt, loss, per_sample)
         targets = dict(find_output(ModelTensors(imported), name) for name in names)
         outputs, tensors = imported.outputs | targets, imported.tensors
         weights = weights_behind([*float_results(imported), *targets.values()], tensors)
@@ -109,7 +110,7 @@ class DerivativeGraph:
 
 
 def _with_loss(
-    imported: Imported, names: Sequence[str | None], wrt: Patterns, loss: LossLike
+    imported: Imported, names: Sequence[str | None], wrt: Patterns, loss: LossLike, per_sample: bool
 ) -> DerivativeGraph:
     if len(names) > 1:
         raise InputError("a built-in loss reads one tensor", remedy="Make the loss a function")
@@ -120,6 +121,8 @@ def _with_loss(
     # A loss that supplies some inputs itself leaves the model's outputs without theirs.
     own = imported.outputs if forward.objective.predictions is None else {}
     inputs, outputs = forward.inputs(all_of_the_models=True), own | forward.reports
+    if per_sample and forward.objective.by_sample is not None:
+        outputs["loss"] = forward.objective.by_sample()
     probes = {name: _probe(imported.tensors[name]) for name in probed}
     chosen = select(forward.tensors | probes, forward.weights, wrt, [forward.objective.value])
     outputs |= {name: imported.tensors[name] for name in probed}
@@ -139,7 +142,7 @@ def _float_inputs(model: Imported) -> list[str]:
     if (gradient := manifest.Manifest.read(model.source.metadata_props)) is not None:
         added += gradient.cotangents.values()
     if (earlier := record.DerivativeRecord.read(model.source.metadata_props)) is not None:
-        added += [*earlier.of.values(), *earlier.wrt.values()]
+        added += earlier.inputs
     floats = [x for x in model.inputs if x.data is None and x.is_float and x.name not in added]
     if not floats:
         raise InputError("the model has no floating-point input", remedy="Name tensors in `wrt`")

@@ -19,6 +19,7 @@ from onnx_ops.autodiff.transforms.sample_flow import Role
 from onnx_ops.autodiff.transforms.sample_losses import SampleLosses
 from onnx_ops.autodiff.transforms.sizes import with_checked_sizes
 from onnx_ops.errors import InputError
+from onnx_ops.graph.builder import op, vector
 from onnx_ops.graph.files.models import ModelLike, to_proto
 from onnx_ops.graph.helpers import input_like
 from onnx_ops.graph.nodes import Tensor
@@ -115,16 +116,26 @@ def jacobian_ir(
         raise InputError("a Jacobian is that of one tensor", remedy="Make a file for each")
     graph = _prepared(graph, rewrite=not per_sample)
     (name,), (target,) = graph.of, graph.targets
-    jacobians = Jacobians(target, graph.wrt, mode, min(int(max_elements), 2**62))
+    # What has no known rank is differentiated as a vector, and gets its shape back from a run.
+    is_flat = target.facts.shape is None and target.facts.container is None and not per_sample
+    flat = target.reshape(op.Size(target)) if is_flat else target
+    jacobians = Jacobians(flat, graph.wrt, mode, min(int(max_elements), 2**62))
     if per_sample:
-        found = jacobians.per_sample(Batch(graph.inputs, graph.tensors, batch_axis), name)
+        found = jacobians.per_sample(_batch(graph, batch_axis), name)
     else:
         has_batch = any(x.data is None and x.facts.shape for x in graph.inputs)
-        found = jacobians.whole(Batch(graph.inputs, graph.tensors) if has_batch else None)
+        found = jacobians.whole(_batch(graph, None) if has_batch else None)
+    if is_flat:
+        found = [
+            op.Reshape(x, vector(op.Shape(target), op.Shape(x, start=1)), allowzero=1)
+            for x in found
+        ]
     claim = partial(claim_name, graph.names, "_jacobian")
     names = {key: claim(key) for key in graph.wrt}
     axes = _axes_by_name(graph, {x: Rows(axis) for x, axis in jacobians.sample_axes.items()})
-    record = DerivativeRecord("jacobian", {name: None}, names, axes, jacobians.mode)
+    record = DerivativeRecord(
+        "jacobian", {name: None}, names, axes, jacobians.samples_mix, jacobians.mode
+    )
     return graph.build([], dict(zip(names.values(), found, strict=True)), record)
 
 
@@ -133,7 +144,7 @@ def per_sample_gradient_ir(
 ) -> ir.Model:
     """The file of `gradient(..., per_sample=True)`."""
     graph = _prepared(graph, rewrite=False)
-    batch, wrt = Batch(graph.inputs, graph.tensors, batch_axis), list(graph.wrt.values())
+    batch, wrt = _batch(graph, batch_axis), list(graph.wrt.values())
     claim = partial(claim_name, graph.names)
     inputs, outputs, of = [], {}, dict[str, str | None]()
     roles: dict[Tensor, Role] = {}
@@ -157,7 +168,9 @@ def per_sample_gradient_ir(
     axes = _axes_by_name(graph, gradients.own_rows | ({} if is_loss else roles))
     axes |= dict.fromkeys(outputs, 0)
     outputs |= zip(names.values(), gradients(seeds), strict=True)
-    return graph.build(inputs, outputs, DerivativeRecord("per-sample gradient", of, names, axes))
+    samples_mix = gradients.obstacle is not None
+    record = DerivativeRecord("per-sample gradient", of, names, axes, samples_mix)
+    return graph.build(inputs, outputs, record)
 
 
 def check_sample_options(per_sample: object, batch_axis: object) -> None:
@@ -178,6 +191,16 @@ def _prepared(graph: DerivativeGraph, *, rewrite: bool) -> DerivativeGraph:
         return graph.mapped(rewrite_for_gradient(graph.targets, wrt, graph.tensors).__getitem__)
     graph = graph.mapped(lower_fused(graph.tensors, graph.targets, wrt))
     return graph.mapped(transform(graph.tensors))
+
+
+def _batch(graph: DerivativeGraph, axis: int | None) -> Batch:
+    declared = {y.name: y.shape or () for y in graph.model.source.graph.outputs}
+    labels = {
+        y: [str(dim if isinstance(dim, int) else dim.value or "?") for dim in declared[name]]
+        for name, y in graph.outputs.items()
+        if name in declared
+    }
+    return Batch(graph.inputs, graph.tensors, axis, labels)
 
 
 def _axes_by_name(graph: DerivativeGraph, roles: Mapping[Tensor, Role]) -> dict[str, int | None]:

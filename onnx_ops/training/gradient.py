@@ -52,7 +52,7 @@ def gradient_ir(
 ) -> ir.Model:
     """As `gradient`, but weights are read only when the result is saved, so any size works."""
     check_sample_options(per_sample, batch_axis)
-    graph = DerivativeGraph.read(model, of, wrt, loss)
+    graph = DerivativeGraph.read(model, of, wrt, loss, per_sample=per_sample)
     if per_sample:
         return per_sample_gradient_ir(graph, batch_axis, is_loss=loss is not None)
     result = gradient_model(

@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from onnx_ops import runtime
 from onnx_ops.autodiff.manifest import METADATA_KEY, Manifest
+from onnx_ops.autodiff.transforms.record import DerivativeRecord
 from onnx_ops.errors import InputError
 from onnx_ops.graph.files.checks import every_node
 from onnx_ops.graph.files.models import ModelLike
@@ -68,7 +69,14 @@ class ModelUnderTest:
         self.evaluator = Evaluator(model, time_limit=box.seconds)
         self.path = path or box.write(model)
         self.manifest = _checked_manifest(self.model)
+        self.derivative = DerivativeRecord.of_model(model)
+        self.has_derivatives = self.manifest is not None or self.derivative is not None
         self._parts: dict[tuple[str, ...], tuple[str, list[str]]] = {}
+
+    @property
+    def derivative_outputs(self) -> set[str]:
+        gradients = () if self.manifest is None else self.manifest.gradients.values()
+        return {*gradients, *(() if self.derivative is None else self.derivative.outputs)}
 
     @cached_property
     def mixed_evaluator(self) -> Evaluator:

@@ -14,6 +14,7 @@ from onnx_ops.training.gradient import gradient_ir
 from onnx_ops.training.weights.listing import parameters
 from onnx_ops.validation import cuda
 from onnx_ops.validation.checks import hazards, parity
+from onnx_ops.validation.checks.derivatives import check_derivatives
 from onnx_ops.validation.checks.differentiated import DifferentiatedFunction
 from onnx_ops.validation.checks.failing_nodes import with_other_failures
 from onnx_ops.validation.checks.finite import check_finite, is_finite
@@ -47,7 +48,7 @@ def validate(
 ) -> Report:
     """Check a model's structure, its outputs against NumPy and, on request, its gradients.
 
-    The gradients of one of our gradient files are always checked. `inputs` is a dict of arrays,
+    The derivatives in a file that we made are always checked. `inputs` is a dict of arrays,
     an .npz file, a `test_data_set_N` folder, or a list of those. Without it, inputs are generated,
     and `dims` fixes the sizes of dynamic axes. `timeout` is in seconds, for each pass.
     `progress` is called with a few words as each stage begins.
@@ -126,7 +127,7 @@ class _Validation:
         yield from findings
         for case in cases:
             yield from _labelled(self._on_case(case), case)
-        if self.gradients and tested.manifest is None:
+        if self.gradients and not tested.has_derivatives:
             yield from self._own_gradients(cases)
 
     def _structure(self) -> Check:
@@ -147,7 +148,7 @@ class _Validation:
         return with_other_failures(first, self.tested, attempts)
 
     def _skipped(self, reason: str) -> Iterator[Check]:
-        wanted = self.gradients or self.tested.manifest is not None
+        wanted = self.gradients or self.tested.has_derivatives
         for name in ["finite", "numpy", *["gradients"] * wanted]:
             yield Check(name, "skipped", reason)
 
@@ -257,6 +258,8 @@ def _against_numpy(
     except NoReference as error:
         obstacle = error
     yield parity.check_numpy(tested, case, reference)
+    if tested.derivative is not None:
+        yield from check_derivatives(tested, case)
     if manifest is None:
         return
     try:

@@ -8,9 +8,6 @@ import numpy as np
 import onnx
 import pytest
 
-from onnx_ops.autodiff.transforms.record import DerivativeRecord
-from tests.rules.differences import runner
-
 torch = pytest.importorskip("torch")
 nn = torch.nn
 
@@ -87,8 +84,8 @@ class Network:
         np.testing.assert_allclose(found, expected, 0, self.tolerance * np.abs(expected).max())
 
 
-def export(module, x, dynamic=True):
-    file, axes = io.BytesIO(), {"x": {0: "batch"}} if dynamic else None
+def export(module, x, dynamic=True, outputs=None):
+    file, axes = io.BytesIO(), {"x": {0: "batch"}, **(outputs or {})} if dynamic else None
     names = {"input_names": ["x"], "output_names": ["y"], "dynamic_axes": axes}
     with warnings.catch_warnings(action="ignore"):
         example = (torch.from_numpy(x),)
@@ -98,12 +95,3 @@ def export(module, x, dynamic=True):
 
 def wide(array):
     return torch.from_numpy(array).double()
-
-
-def run(model, **feeds):
-    onnx.checker.check_model(model)
-    return runner(model)(feeds)
-
-
-def record_of(model):
-    return DerivativeRecord.read({entry.key: entry.value for entry in model.metadata_props})

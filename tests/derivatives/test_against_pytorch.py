@@ -5,7 +5,8 @@ import pytest
 
 import onnx_ops
 from onnx_ops import Loss
-from tests.derivatives.models import NETWORKS, Network, record_of, run, torch, wide
+from tests.derivatives.models import NETWORKS, Network, export, torch, wide
+from tests.derivatives.small import record_of, run
 
 functional = torch.nn.functional
 # None of these networks mixes its samples, so none may take the slow way.
@@ -153,3 +154,28 @@ def test_each_samples_ctc_loss(dynamic):
             y.log_softmax(2), torch.tensor(labels[i : i + 1]), [4], [lengths[i]], reduction="sum"
         ),
     )
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_a_batch_that_is_sorted_for_packing_and_back():
+    class Packed(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gru = torch.nn.GRU(3, 4, batch_first=True)
+
+        def forward(self, x):
+            rnn, lengths = torch.nn.utils.rnn, (x[..., 0] != 0).sum(1)
+            packed = rnn.pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False)
+            return rnn.pad_packed_sequence(self.gru(packed)[0], batch_first=True)[0].sum(1)
+
+    net = Network("recurrent")
+    net.x[0, 2:], net.x[2, 3:] = 0, 0
+    module = Packed().eval()
+    net.model, net.module = export(module, net.x, outputs={"y": {0: "batch"}}), module.double()
+    net.weights = {name: w.detach() for name, w in module.named_parameters()}
+    targets = net.rng.standard_normal((3, 4)).astype(np.float32)
+    with pytest.warns(UserWarning, match="may mix the samples"):
+        model = onnx_ops.gradient(net.model, wrt=["x", *net.weights], loss="mse", per_sample=True)
+    results = run(model, x=net.x, targets=targets)
+    assert_each_samples_gradient(net, results, lambda y, i: (y - wide(targets[i])).square().mean())

@@ -11,7 +11,7 @@ from onnx_ops import autodiff
 from onnx_ops.autodiff.catalogue import NEWEST_OPSET, differentiable_operators
 from onnx_ops.graph.schemas import find_schema
 from tests import quantised
-from tests.rules import checks, operator_table
+from tests.rules import checks, derived_checks, operator_table
 from tests.rules.differences import runner
 from tests.rules.rows import all_rows, row, values
 
@@ -67,3 +67,16 @@ def test_the_checks_catch_a_wrong_rule(wrong):
     run, feeds, ones = runner(entry.model()), entry.feeds(), np.ones((3, 4), np.float32)
     with pytest.raises(AssertionError, match="but the slopes are"):
         checks.assert_right(run, feeds, "y0", ones, checks.gradients_of(entry), at_kinks=True)
+
+
+def test_the_derived_checks_catch_a_derivative_that_is_not_the_gradients():
+    entry = row("Mul", values(3, 4), values(3, 4, seed=1))
+    pull = derived_checks.Pullback(entry)
+    autodiff.vjp("Mul")(lambda node, g: [g * node.inputs[1], g * node.inputs[0] * 1.01])
+    for check in (
+        derived_checks.check_jvp,
+        lambda *both: derived_checks.check_jacobian(*both, "forward"),
+        lambda *both: derived_checks.check_per_sample(*both, 0, dynamic=False),
+    ):
+        with pytest.raises(AssertionError):
+            check(entry, pull)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.rules import checks
+from tests.rules import checks, derived_checks
 from tests.rules.rows import all_rows
 
 ROWS = all_rows()
@@ -15,6 +15,26 @@ def test_gradients_match_finite_differences(row):
     checks.check_first_derivatives(row)
     if row.twice:
         checks.check_second_derivatives(row)
+
+
+def _rows(quick):
+    """All are slow but every `quick`th."""
+    marks = (() if index % quick == 0 else pytest.mark.slow for index in range(len(ROWS)))
+    return [pytest.param(x, id=x.name, marks=mark) for x, mark in zip(ROWS, marks, strict=True)]
+
+
+@pytest.mark.parametrize("row", _rows(quick=6))
+def test_the_jvp_is_the_transpose_of_the_gradient(row):
+    derived_checks.check_jvp(row, derived_checks.Pullback(row))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("index", range(len(ROWS)), ids=lambda index: ROWS[index].name)
+def test_jacobians_and_per_sample_gradients_agree_with_the_gradient(index):
+    row, pull = ROWS[index], derived_checks.Pullback(ROWS[index])
+    # A table has several rows for an operator, so each mode meets nearly every rule.
+    derived_checks.check_jacobian(row, pull, ("forward", "reverse")[index % 2])
+    derived_checks.check_per_sample(row, pull, 0, dynamic=False)
 
 
 @pytest.mark.gpu

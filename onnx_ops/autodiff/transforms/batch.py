@@ -3,7 +3,7 @@
 What is found here is evidence. `sample_flow` proves that samples stay apart, or says where not.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from onnx_ops.autodiff.transforms.axis_links import Axes, axis_links
@@ -34,11 +34,16 @@ class Batch:
     """The batch of the graph that computes `outputs` from `inputs`.
 
     It is the first input axis with a name such as "batch", or else the first axis of the first
-    input. `axis` picks another axis of the first input.
+    input. `axis` picks another axis of the first input. `labels` has the names that a file gives
+    to the axes of its outputs, which count where the nodes do not show the way of the samples.
     """
 
     def __init__(
-        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], axis: int | None = None
+        self,
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        axis: int | None,
+        labels: Mapping[Tensor, Sequence[str]],
     ) -> None:
         fed = [x for x in inputs if x.data is None]
         ranked = [x for x in fed if x.facts.shape]
@@ -52,6 +57,10 @@ class Batch:
         )
         self.fed = value_dependent(nodes, fed)
         self._spread_forward(nodes)
+        for y, names in labels.items():
+            is_named = len(names) == len(y.facts.shape or ()) and names.count(str(self.dim)) == 1
+            if is_named and y not in self.rows and self.dim != 1:
+                self.rows[y] = Rows(names.index(str(self.dim)))
         self._spread_back(nodes)
         for x in ranked:
             if x not in self.rows and _same_name(x.shape[0], self.dim):

@@ -11,16 +11,26 @@ import numpy as np
 from onnx_ops.autodiff.cotangents import add, or_zeros
 from onnx_ops.autodiff.refusals import refusal
 from onnx_ops.autodiff.rules._routing import same_operator
+from onnx_ops.autodiff.transforms.linearity import refuse_nonlinear_rules
 from onnx_ops.autodiff.transforms.sizes import SizeTable, with_facts
 from onnx_ops.autodiff.walk import backward, stand_in
 from onnx_ops.errors import GradientError, OnnxOpsError
 from onnx_ops.graph.activity import active_tensors, is_level, useful_tensors
 from onnx_ops.graph.builder import op, vector
 from onnx_ops.graph.helpers import assume_shape, count_of, full
-from onnx_ops.graph.nodes import Node, Tensor, ancestors, as_tensor, made_since, next_serial
+from onnx_ops.graph.nodes import (
+    Node,
+    Tensor,
+    ancestors,
+    as_tensor,
+    constant,
+    made_since,
+    next_serial,
+)
 from onnx_ops.graph.overrides import is_overridden
 from onnx_ops.graph.schemas import VIEWS
 from onnx_ops.graph.scopes import name_prefix, setting
+from onnx_ops.graph.shapes.tensor_info import TensorInfo
 from onnx_ops.graph.substitute import Copier
 
 # A linear operator is the transpose of its own transpose, and faster than that spelled out.
@@ -76,8 +86,10 @@ def _if_linear(node: Node, found: Mapping[Tensor, Tensor]) -> list[Tensor | None
     if not pairs:
         return None
     shift = [found[c] for c in bias if c in found]
-    terms = [same_operator(node, *pairs[0], *shift), *(same_operator(node, *p) for p in pairs[1:])]
-    return [reduce(add, terms)]
+    first = same_operator(node, *pairs[0], *shift)
+    if len(pairs) == 2 and node.op_type == "Gemm":
+        return [same_operator(node, *pairs[1], first, beta=1.0)]
+    return [reduce(add, (same_operator(node, *pair) for pair in pairs[1:]), first)]
 
 
 def _transposed_rule(
@@ -85,8 +97,8 @@ def _transposed_rule(
 ) -> list[Tensor | None]:
     skipped_to = [] if node.custom_vjp is None else node.custom_vjp[0]
     sources = [x for x in dict.fromkeys([*node.sources, *skipped_to]) if x in found]
-    # Only the cotangents' shapes matter, so the outputs can stand for them.
-    dummies = [op.Identity(y.astype(np.float32) if is_level(y) else y) for y in outputs]
+    refuse_nonlinear_rules(node)
+    dummies = list(map(_dummy_cotangent, outputs))
     since = next_serial()
     try:
         seeds: dict[Tensor, Tensor] = {}
@@ -100,6 +112,15 @@ def _transposed_rule(
     present = [v for v in results if v is not None]
     cleared = dict(zip(present, _without_dummies(node, present, dummies, since), strict=True))
     return [None if v is None else cleared[v] for v in results]
+
+
+def _dummy_cotangent(y: Tensor) -> Tensor:
+    """Only its shape matters, and that it is not 0, for which a rule may test."""
+    if y.facts.container is not None or y.facts.dtype is None:
+        return op.Identity(y)
+    dtype = np.dtype(np.float32) if is_level(y) else y.dtype
+    ones = op.Expand(constant(1, dtype), op.Shape(y))
+    return with_facts(ones, TensorInfo(dtype, y.facts.shape))
 
 
 def _unwrapped(error: GradientError, node: Node) -> OnnxOpsError:
@@ -121,8 +142,6 @@ def _without_dummies(
     """`results`, such that the rule need not run on the dummies only to have its sizes read."""
     nodes = made_since(results, since)
     linear = active_tensors(nodes, dummies)
-    if is_overridden(node):
-        _refuse_nonlinear(nodes, linear, results)
     known = SizeTable([*node.sources, *node.outputs])
     copier = Copier({}, stands_in=True)
     for inner in nodes:
@@ -152,21 +171,3 @@ def _from_sizes(node: Node, linear: set[Tensor], known: SizeTable) -> dict[Tenso
                 for x, shape in zip(saved, shapes, strict=True)
             }
     return None
-
-
-def _refuse_nonlinear(
-    nodes: Sequence[Node], linear: set[Tensor], results: Sequence[Tensor]
-) -> None:
-    """A user's rule may clip or normalise its cotangent. Ours only test it for zero."""
-    if any(node.bodies or node.function for node in nodes):
-        return  # all that such a node makes counts as depending on all that it reads
-    compared = any(
-        node.op_type not in ("Shape", "Size", "Equal") and linear.isdisjoint(node.outputs)
-        for node in nodes
-        if not linear.isdisjoint(node.sources)
-    )
-    if compared or not linear.isdisjoint(results):
-        raise GradientError(
-            "its rule is not linear in the cotangent, so it has no forward mode",
-            remedy="Use reverse mode",
-        )

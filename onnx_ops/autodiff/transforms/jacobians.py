@@ -35,6 +35,7 @@ class Jacobians:
         tensors = (x for node in nodes for x in (*node.sources, *node.outputs))
         self.sizes = SizeTable([*tensors, of, *wrt.values()])
         self.sample_axes: dict[Tensor, int] = {}
+        self.samples_mix = False
 
     def whole(self, batch: Batch | None) -> list[Tensor]:
         """Each shaped `of.shape + x.shape`. If samples stay apart, only their blocks take work."""
@@ -64,6 +65,7 @@ class Jacobians:
                 batch.whole_axis(x, key)
         gradients = SampleGradients(batch, {self.of: batch.rows[self.of]}, [*self.wrt.values()])
         gradients.warn_of_mixing()
+        self.samples_mix = gradients.obstacle is not None
         self.sample_axes |= {x: rows.axis for x, rows in gradients.own_rows.items()}
         own = _of_one(self.of, batch.rows[self.of])
         rest = (_of_one(x, gradients.own_rows.get(x)) for x in self.wrt.values())

@@ -66,15 +66,20 @@ def causal_lm(model: ModelTensors, of: str, *, ignore_index: int) -> Objective:
     in_front = {name: to_front(x) for name, x in others.items()}
     logits = _run(model, [of], to_front(tokens), is_front, in_front)[of]
     targets = op.Where(is_token, labels, ignore_index)
-    following = op.Pad(to_front(targets)[:, 1:], [0, 0, 0, 1], constant(ignore_index)).reshape(-1)
-    places = op.NonZero(~op.Equal(following, ignore_index))[0]
-    rows, classes, count = _rows(logits, places), following[places], places.size(0)
-    outside = (classes < 0) | (classes >= rows.size(1))
-    classes = guarded(classes, outside, "labels holds a token that the model does not have")
+    following = op.Pad(to_front(targets)[:, 1:], [0, 0, 0, 1], constant(ignore_index))
+    counted = ~op.Equal(following, ignore_index)
+    places = op.NonZero(counted.reshape(-1))[0]
+    rows, count = _rows(logits, places), places.size(0)
+    classes = _known_tokens(following.reshape(-1)[places], rows)
     log_p = log_probability(rows, classes.unsqueeze(1))
 
     def accuracy() -> Fraction:
         return count_true(op.Equal(op.ArgMax(rows, axis=1, keepdims=0), classes)), count
+
+    def by_sample() -> Tensor:
+        chosen = _known_tokens(op.Where(counted, following, 0), logits).unsqueeze(2)
+        terms = op.GatherElements(op.LogSoftmax(logits), chosen, axis=2).squeeze(2)
+        return mean_of(-op.Where(counted, terms, 0.0).sum(), count_true(counted))
 
     vocabulary = size if isinstance(size := rows.size(1), int) else None
     return Objective(
@@ -88,7 +93,13 @@ def causal_lm(model: ModelTensors, of: str, *, ignore_index: int) -> Objective:
         summaries={"perplexity": lambda scores: math.exp(min(scores["loss"], 700))},
         predictions=partial(_run, model, [*model], tokens, is_token, others),
         empty_inputs=[name for name, x in model.inputs.items() if _is_cache(name, x)],
+        by_sample=by_sample,
     )
+
+
+def _known_tokens(tokens: Tensor, logits: Tensor) -> Tensor:
+    outside = (tokens < 0) | (tokens >= logits.size(-1))
+    return guarded(tokens, outside, "labels holds a token that the model does not have")
 
 
 def _optional(name: str, default: Tensor) -> tuple[Tensor, Tensor]:

@@ -24,6 +24,7 @@ class Objective:
     `reading` says which tensor the loss reads, and as what. `summaries` are further scores,
     computed from a whole evaluation's. A loss that supplies some of the model's inputs itself has
     `predictions`, the model's outputs from the inputs that it takes, and `empty_inputs`.
+    Where `value` picks rows across the batch, `by_sample` makes it again with the samples apart.
     """
 
     value: Tensor
@@ -38,6 +39,7 @@ class Objective:
     summaries: dict[str, Callable[[Mapping[str, float]], float]] = field(default_factory=dict)
     predictions: Callable[[], Mapping[str, Tensor]] | None = None
     empty_inputs: Sequence[str] = ()
+    by_sample: Callable[[], Tensor] | None = None
 
 
 def mean_of(total: Tensor, count: Size) -> Tensor:

@@ -91,7 +91,7 @@ class DifferentiatedFunction:
 
     def _per_frame(self, step: Step, values: Values) -> None:
         """`norm_by_times` divides a CTC gradient by the frame count, and leaves the loss alone."""
-        if _is_normalised_ctc(step.node):
+        if is_normalised_ctc(step.node):
             padded = step.node.op_type == "warpctc"
             sizes = values[_input(step, 2 if padded else 1)]
             frames = np.maximum(sizes if padded else np.diff(sizes), 1)[:, None]
@@ -105,13 +105,13 @@ def _input(step: Step, index: int) -> ir.Value:
     return value
 
 
-def _is_normalised_ctc(node: ir.Node) -> bool:
+def is_normalised_ctc(node: ir.Node) -> bool:
     is_ctc = node.domain == OWN_DOMAIN and node.op_type in ("warpctc", "warpctc_ragged")
     return is_ctc and bool(node.attributes.get_int("norm_by_times", 0))
 
 
 def refuse_hidden_normalisation(model: ir.Model) -> None:
     for node in every_node(model):
-        if _is_normalised_ctc(node) and node.graph is not model.graph:
+        if is_normalised_ctc(node) and node.graph is not model.graph:
             cause = "`norm_by_times` is not a derivative, and inside a subgraph cannot be undone"
             raise NoReference(cause, node=label(node))

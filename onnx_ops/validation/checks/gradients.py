@@ -77,7 +77,7 @@ class _Prober:
         self.rng = np.random.default_rng(0)
         self.gradients = {k: function.outputs[v] for k, v in manifest.gradients.items()}
         self.norms = {name: _norm(g) for name, g in self.gradients.items()}
-        self.sizes = {name: _size(function.tensor(name)) for name in self.gradients}
+        self.sizes = {name: typical_size(function.tensor(name)) for name in self.gradients}
         effects = [self.norms[name] * self.sizes[name] for name in self.gradients]
         self.unit = _CHANGE * (max(_norm(function.terms), float(np.median(effects))) or 1)
         self.resolution = {k: max(norm, residues.get(k, 0)) for k, norm in self.norms.items()}
@@ -151,7 +151,7 @@ def _residues(
     for name, output in manifest.gradients.items():
         exact, rounded = function.outputs[output], case.outputs[output]
         if exact.shape == rounded.shape and (noise := _norm(rounded - exact)) > 0.1 * _norm(exact):
-            is_tiny = noise * _size(function.tensor(name)) < _TINY_EFFECT * scale
+            is_tiny = noise * typical_size(function.tensor(name)) < _TINY_EFFECT * scale
             if is_tiny or not rounds:
                 found[name] = 10 * noise / TOLERANCE
     return found
@@ -161,7 +161,7 @@ def _norm(array: Any) -> float:
     return float(np.sqrt(np.vdot(array, array)))
 
 
-def _size(array: Any) -> float:
+def typical_size(array: Any) -> float:
     """A typical magnitude. A tensor of zeros, or one inside a subgraph, counts as of size 1."""
     if array is None or not array.size:
         return 1.0

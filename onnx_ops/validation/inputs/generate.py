@@ -99,8 +99,7 @@ class Generator:
             if not isinstance(value.type, ir.TensorType) or value.dtype == ir.DataType.STRING:
                 raise CannotGenerate(f"the input {name!r} is not a tensor of numbers")
             if purpose.kind == "cotangent":
-                (output,) = self.tested.part([str(purpose.partner)], feeds).values()
-                drawn = rng.standard_normal(np.shape(output))
+                drawn = rng.standard_normal(self._shape_of_tensor(str(purpose.partner), feeds))
                 drawn *= 1 if value.type.dtype.is_floating_point() else 4
             elif purpose.kind == "offsets":
                 drawn = _offsets(shapes[name], (shapes.get(str(purpose.partner)) or [0])[0], rng)
@@ -110,6 +109,14 @@ class Generator:
                 drawn = self._values(purpose, shapes[name], value.type.dtype, rng)
             feeds[name] = np.asarray(drawn).astype(value.type.dtype.numpy())
         return feeds
+
+    def _shape_of_tensor(self, name: str, feeds: Arrays) -> tuple[int, ...]:
+        """That of an input, a weight or an output."""
+        if name in feeds:
+            return np.shape(feeds[name])
+        if (stored := self.tested.evaluator.value(name).const_value) is not None:
+            return tuple(stored.shape.numpy())
+        return np.shape(self.tested.part([name], feeds)[name])
 
     def refuse_large(self, sizes: Sizes, names: Iterable[str]) -> None:
         total = sum(math.prod(max(1, size) for size in self._shape(n, sizes)) for n in names)

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import onnx_ir as ir
 
 from onnx_ops.autodiff.manifest import Manifest
+from onnx_ops.autodiff.transforms.record import METADATA_KEY as DERIVATIVE_KEY
 from onnx_ops.errors import InputError
 from onnx_ops.graph.reading.importer import OWN_DOMAIN
 from onnx_ops.ops import OPERATORS
@@ -30,7 +31,7 @@ _BY_NAME: dict[Kind, str] = {
 class Purpose:
     """`partner` is the input that lengths or offsets cut up, or the output of a cotangent.
 
-    Ids and labels lie below `limit`, and labels are never `blank`.
+    A tangent counts as a cotangent. Ids and labels lie below `limit`, and labels are never `blank`.
     """
 
     kind: Kind
@@ -72,6 +73,10 @@ def _purpose(model: ir.Model, value: ir.Value) -> Purpose:
         return Purpose("cotangent", stem)
     if not isinstance(value.type, ir.TensorType):
         return Purpose("values")
+    stem = re.sub(r"_tangent(_\d+)?$", "", name)
+    is_ours = manifest is not None or DERIVATIVE_KEY in model.metadata_props
+    if is_ours and stem != name and stem in ir.convenience.create_value_mapping(model.graph):
+        return Purpose("cotangent", stem)
     if value.type.dtype.is_floating_point():
         if re.search("target|label|prob", name, re.IGNORECASE):
             return Purpose("fractions")

@@ -92,8 +92,8 @@ class Search:
             raise Crash(f"{error} on {label}") from None
         except RunError as error:
             cause = f"on {label}: {error}"
-        if tested.manifest is not None:
-            gradients = set(tested.manifest.gradients.values())
+        if tested.has_derivatives:
+            gradients = tested.derivative_outputs
             forward = [str(x.name) for x in tested.model.graph.outputs if x.name not in gradients]
             try:
                 tested.part(forward, feeds)
