@@ -259,6 +259,7 @@ def _against_numpy(
         obstacle = error
     yield parity.check_numpy(tested, case, reference)
     if tested.derivative is not None:
+        announce(f"measuring the derivatives on {case.label}")
         yield from check_derivatives(tested, case)
     if manifest is None:
         return

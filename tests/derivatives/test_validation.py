@@ -107,6 +107,17 @@ def test_a_kink_is_no_fault():
     assert "kink" in check.message
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_quantiser_is_measured_straight_through(kind):
+    def quantised(hidden):
+        scale, zero = np.float32(0.005), np.int8(0)  # it clips beyond 0.64
+        return op.DequantizeLinear(op.QuantizeLinear(hidden, scale, zero), scale, zero)
+
+    (check,) = assert_passes(KINDS[kind](mlp(between=quantised)), {"x": normal(3, 3)})
+    assert "straight through" in check.message
+
+
 def test_a_record_that_does_not_fit_the_file_is_refused():
     model = jacobian(mlp())
     del model.graph.output[-1]

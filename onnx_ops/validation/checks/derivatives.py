@@ -82,6 +82,7 @@ def _check(evaluator: Evaluator, record: DerivativeRecord, case: Case) -> list[C
     count = len(record.wrt)
     tensors = repr(next(iter(record.wrt))) if count == 1 else f"each of {count} tensors"
     message = f"the {what} for {tensors} matches central differences in float64{where}"
+    message += ", straight through the quantisers" * evaluator.rounds
     if coarse := list(evaluator.coarse):
         message += f", to {COARSE_TOLERANCE:.1%} only, as float32 is used by {listing(coarse, 3)}"
     return [Check("gradients", "passed", message)]

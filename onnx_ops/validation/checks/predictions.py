@@ -1,6 +1,7 @@
 """What a JVP, Jacobian or per-sample file says that a move does, and what the move really does."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from onnx_ops.autodiff.transforms.record import DerivativeRecord
 from onnx_ops.errors import OnnxOpsError
 from onnx_ops.validation.model_under_test import Arrays
 from onnx_ops.validation.reference import Evaluator, NoReference
+from onnx_ops.validation.reference.rounding import StraightThrough
 
 Moves = Mapping[str, Any]
 
@@ -38,8 +40,12 @@ class Predictions:
         self.evaluator, self.record, self._feeds = evaluator, record, feeds
         # A shift of zero makes even a scalar weight float64.
         self._shifts = dict.fromkeys(record.wrt, 0.0) | dict(nudges or {})
-        results = [] if record.kind == "jvp" else record.wrt.values()
-        self._found = evaluator.run(feeds, [*record.of, *record.wrt, *results], self._shifts)
+        wanted = [*record.of, *record.wrt, *record.outputs]
+        self._run = partial(evaluator.run, shifts=self._shifts)
+        self._found = self._run(feeds, wanted)
+        if evaluator.rounds:
+            self._run = partial(self._run, rounding=StraightThrough())
+            self._found = self._run(feeds, wanted)
         for name, x in self._found.items():
             if not isinstance(x, np.ndarray) or x.dtype.kind != "f":
                 raise NoReference(f"{name!r} is not a tensor of floats")
@@ -96,7 +102,7 @@ class Predictions:
     def change(self, moves: Moves, factor: float) -> Any:
         """How `value` changes as the named tensors move."""
         shifts = self._shifts | {k: self._shifts[k] + factor * move for k, move in moves.items()}
-        outputs = self.evaluator.run(self._feeds, list(self.record.of), shifts)
+        outputs = self._run(self._feeds, list(self.record.of), shifts=shifts)
         if any(y.shape != self._found[name].shape for name, y in outputs.items()):
             return np.full_like(self.value, np.nan)
         with np.errstate(all="ignore"):
@@ -119,7 +125,7 @@ class Predictions:
             for name, given in self.record.wrt.items()
         }
         names = {name: str(tangent) for name, tangent in self.record.of.items()}
-        found = self.evaluator.run(self._feeds | tangents, list(names.values()), self._shifts)
+        found = self._run(self._feeds | tangents, list(names.values()))
         for name, tangent in names.items():
             if np.shape(found[tangent]) != self._found[name].shape:
                 raise WrongShapeError(name, f"{tangent!r} does not have the shape of {name!r}")
