@@ -3,7 +3,7 @@
 import onnx_ir as ir
 import onnxruntime as ort
 
-from onnx_ops.errors import InputError
+from onnx_ops.errors import InputError, OnnxOpsError
 from onnx_ops.graph.reading.importer import OWN_DOMAIN
 from onnx_ops.native.location import native_library
 from onnx_ops.ops import OPERATORS
@@ -13,6 +13,13 @@ from onnx_ops.ops.framework.python_op import PYTHON_DOMAIN
 _REGISTERED = "onnx_ops.registered"
 
 
+def library_for(model: ir.Model) -> str | None:
+    """The library's path, if it is built and of use to `model`."""
+    # Whoever exported an operator with `impl="python"` wants NumPy to run.
+    wants_numpy = any(OPERATORS[f.name].body is not None for f in _in_python(model))
+    return None if wants_numpy or not _own_functions(model) else native_library()
+
+
 def register_kernels(
     model: ir.Model, options: ort.SessionOptions, wanted: bool
 ) -> list[ir.Function]:
@@ -20,20 +27,30 @@ def register_kernels(
 
     Returns the functions whose Python op will therefore never be called.
     """
-    ours = [f for f in model.functions.values() if f.domain.split(".")[0] == OWN_DOMAIN]
-    in_python = [f for f in ours if _is_built_in(f) and _calls_python(f)]
-    # Whoever exported an operator with `impl="python"` wants NumPy to run.
-    wanted = wanted and all(OPERATORS[f.name].body is None for f in in_python)
-    if not wanted and ours and _is_registered(options):
-        raise InputError(
-            "this session is to run without native kernels, but its `options` already have them",
-            remedy="Make new options",
-        )
-    if not wanted or not ours or (path := native_library()) is None:
+    if (path := library_for(model) if wanted else None) is None:
+        if _own_functions(model) and _is_registered(options):
+            raise InputError(
+                "this session must run without native kernels, but its `options` already have them",
+                remedy="Make new options",
+            )
         return []
     if not _is_registered(options):
-        options.register_custom_ops_library(path)
-    return in_python
+        try:
+            options.register_custom_ops_library(path)
+        except Exception as error:  # onnxruntime's exceptions have no narrower base class
+            raise OnnxOpsError(
+                f"the native kernels do not load: {error}",
+                remedy=f"Delete {path} and run `python -m onnx_ops.native`, or pass native=False",
+            ) from None
+    return _in_python(model)
+
+
+def _own_functions(model: ir.Model) -> list[ir.Function]:
+    return [f for f in model.functions.values() if f.domain.split(".")[0] == OWN_DOMAIN]
+
+
+def _in_python(model: ir.Model) -> list[ir.Function]:
+    return [f for f in _own_functions(model) if _is_built_in(f) and _calls_python(f)]
 
 
 def _is_built_in(function: ir.Function) -> bool:

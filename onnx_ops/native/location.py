@@ -19,13 +19,17 @@ def library_name() -> str:
     return ANY_LIBRARY.replace("*", digest.hexdigest()[:12])
 
 
+def library_folder() -> Path:
+    return Path(os.environ.get("ONNX_OPS_NATIVE_FOLDER") or PACKAGE)
+
+
 def native_library() -> str | None:
     """The path of the native kernels, for `register_custom_ops_library`. `None` if not built.
 
     A library that was built from other sources than the installed ones is passed over with a
     warning. The variable `ONNX_OPS_NATIVE_FOLDER` names another folder to look in.
     """
-    folder = Path(os.environ.get("ONNX_OPS_NATIVE_FOLDER") or PACKAGE)
+    folder = library_folder()
     if (path := folder / library_name()).exists():
         return str(path.absolute())
     if any(folder.glob(ANY_LIBRARY)):

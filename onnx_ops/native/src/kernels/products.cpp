@@ -1,0 +1,134 @@
+#include "products.h"
+
+#include <array>
+
+namespace onnx_ops::INSTRUCTIONS {
+namespace {
+
+// So many rows of a panel stay in the first-level cache while all tiles pass over them.
+constexpr Index kDepthBlock = 128;
+
+// `upcoming` is a part of the panel's next block, which is fetched meanwhile.
+template <int Rows, int Vectors, class T>
+void multiply_tile(T* c, Index c_step, Matrix<T> a, const T* b, Index b_step, Index depth,
+                   Index columns, Write write, const T* upcoming) {
+  Vector<T> sums[Rows][Vectors] = {};
+  for (Index k = 0; k < depth; ++k, b += b_step) {
+    Vector<T> right[Vectors];
+    __builtin_prefetch(upcoming + k * kLanes<T>, 0, 2);
+    UNROLL for (int v = 0; v < Vectors; ++v) right[v] = load(b + v * kLanes<T>);
+    UNROLL for (int row = 0; row < Rows; ++row) {
+      const T left = *a.at(row, k);
+      UNROLL for (int v = 0; v < Vectors; ++v) sums[row][v] += left * right[v];
+    }
+  }
+  UNROLL for (int row = 0; row < Rows; ++row) {
+    UNROLL for (int v = 0; v < Vectors; ++v) {
+      T* to = c + row * c_step + v * kLanes<T>;
+      const Index n = v + 1 < Vectors ? kLanes<T> : columns - v * kLanes<T>;
+      store(to, write == Write::kAdd ? sums[row][v] + load(to, n) : sums[row][v], n);
+    }
+  }
+}
+
+template <class T, size_t... Place>
+constexpr auto tiles_by_shape(std::index_sequence<Place...>) {
+  return std::array{&multiply_tile<Place / kTileVectors + 1, Place % kTileVectors + 1, T>...};
+}
+
+template <class T>
+constexpr auto kTiles = tiles_by_shape<T>(std::make_index_sequence<kTileRows * kTileVectors>());
+
+template <class T>
+void multiply_strip(T* c, Index c_step, Matrix<T> a, const T* b, Index b_step, Index rows,
+                    Index depth, Index columns, Write write) {
+  if (!depth && write == Write::kOver) {
+    for (Index row = 0; row < rows; ++row) fill(c + row * c_step, columns);
+  }
+  const Index tiles = divide_up(rows, kTileRows);
+  for (Index k = 0; k < depth; k += kDepthBlock, write = Write::kAdd) {
+    const Index block = std::min(kDepthBlock, depth - k);
+    for (Index tile = 0, row = 0; tile < tiles; ++tile) {
+      // Tiles of nearly equal height, because a low one waits for its loads.
+      const Index height = divide_up(rows - row, tiles - tile);
+      const T* upcoming = b + (k + block) * b_step + tile % kTileVectors * block * kLanes<T>;
+      kTiles<T>[(height - 1) * kTileVectors + (columns - 1) / kLanes<T>](
+          c + row* c_step, c_step, a.from(row, k), b + k* b_step, b_step, block, columns, write,
+          upcoming);
+      row += height;
+    }
+  }
+}
+
+}  // namespace
+
+template <class T>
+void pack_panel(T* panel, Matrix<T> b, Index depth, Index columns) {
+  constexpr Index lanes = kLanes<T>;
+  if (b.column_step == 1) {
+    for (Index k = 0; k < depth; ++k) {
+      for_vectors<T>(columns, [&](Index j, Index n) INLINED {
+        __builtin_prefetch(b.at(k + 8, j));
+        store(panel + k * kPanelWidth<T> + j, load(b.at(k, j), n));
+      });
+    }
+    return;
+  }
+  for (Index j = 0; j < columns; j += lanes) {
+    for_vectors<T>(depth, [&](Index k, Index n) INLINED {
+      Vector<T> square[lanes];
+      UNROLL for (Index i = 0; i < lanes; ++i) {
+        square[i] = j + i < columns ? load(b.at(k, j + i), n) : Vector<T>{};
+      }
+      transpose<T>(square);
+      UNROLL for (Index i = 0; i < lanes; ++i) {
+        if (i < n) store(panel + (k + i) * kPanelWidth<T> + j, square[i]);
+      }
+    });
+  }
+}
+
+template <class T>
+void multiply_panel(T* c, Index c_step, Matrix<T> a, const T* panel, Index rows, Index depth,
+                    Index columns, Write write) {
+  multiply_strip(c, c_step, a, panel, kPanelWidth<T>, rows, depth, columns, write);
+}
+
+template <class T>
+void multiply(const Call& call, T* c, Index c_step, Matrix<T> a, Matrix<T> b, Index rows,
+              Index depth, Index columns, Write write) {
+  constexpr Index width = kPanelWidth<T>, most_rows = 40 * kTileRows;
+  const Index panels = divide_up(columns, width), bands = divide_up(rows, most_rows);
+  const Index band_rows = bands ? divide_up(rows, bands) : 0;
+  call.parallel(bands * panels, band_rows * (depth + 1) * width / 16, [&](Index begin, Index end) {
+    const Buffer<T> panel(kDepthBlock * width);
+    for (Index item = begin; item < end; ++item) {
+      const Index row = item / panels * band_rows, column = item % panels * width;
+      const Index height = std::min(band_rows, rows - row), n = std::min(width, columns - column);
+      T* corner = c + row * c_step + column;
+      if (!depth) {
+        multiply_strip<T>(corner, c_step, a, panel, width, height, 0, n, write);
+      } else if (height <= kTileRows && b.column_step == 1 && n == width) {  // it is read only once
+        multiply_strip(corner, c_step, a.from(row, 0), b.at(0, column), b.row_step, height, depth,
+                       n, write);
+      } else {
+        for (Index k = 0; k < depth; k += kDepthBlock) {
+          const Index block = std::min(kDepthBlock, depth - k);
+          pack_panel<T>(panel, b.from(k, column), block, n);
+          multiply_panel<T>(corner, c_step, a.from(row, k), panel, height, block, n,
+                            k ? Write::kAdd : write);
+        }
+      }
+    }
+  });
+}
+
+#define INSTANTIATE(T)                                                                      \
+  template void pack_panel(T*, Matrix<T>, Index, Index);                                    \
+  template void multiply_panel(T*, Index, Matrix<T>, const T*, Index, Index, Index, Write); \
+  template void multiply(const Call&, T*, Index, Matrix<T>, Matrix<T>, Index, Index, Index, Write)
+
+INSTANTIATE(float);
+INSTANTIATE(double);
+
+}  // namespace onnx_ops::INSTRUCTIONS

@@ -1,0 +1,181 @@
+// The library's entry point: choose an instruction set, and hand its kernels to onnxruntime.
+#include <deque>
+#include <map>
+#include <mutex>
+
+#include "call.h"
+
+namespace onnx_ops {
+
+// kernels/ is compiled once for each of these namespaces.
+using Listing = void(Catalogue& operators, Catalogue& fused);
+namespace portable {
+Listing list_kernels;
+}
+namespace avx2 {
+Listing list_kernels;
+}
+namespace avx512 {
+Listing list_kernels;
+}
+
+namespace {
+
+// Entries of a session's options: the caller may set the first, and we set the second.
+constexpr char kWanted[] = "onnx_ops.instructions";
+constexpr char kRegistered[] = "onnx_ops.registered";
+constexpr ort::Type kValueTypes[] = {ort::kFloat32, ort::kFloat64, ort::kInt32, ort::kInt64};
+
+struct InstructionSet {
+  std::string name;
+  Listing* list_kernels;
+};
+
+// Those that this CPU has, the fastest last.
+std::vector<InstructionSet> instruction_sets() {
+  std::vector<InstructionSet> sets{{"portable", portable::list_kernels}};
+#ifdef ONNX_OPS_X86
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return sets;
+  sets.push_back({"avx2", avx2::list_kernels});
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq")) {
+    sets.push_back({"avx512", avx512::list_kernels});
+  }
+#endif
+  return sets;
+}
+
+template <class Action>
+OrtStatus* status_of(const Action& action) noexcept {
+  try {
+    action();
+    return nullptr;
+  } catch (const std::invalid_argument& error) {
+    return ort::CreateStatus(ort::kInvalidArgument, error.what());
+  } catch (const std::bad_alloc&) {
+    return ort::CreateStatus(ort::kFail, "there is not enough memory");
+  } catch (const std::exception& error) {
+    return ort::CreateStatus(ort::kFail, error.what());
+  }
+}
+
+// One operator in one type.
+struct TypedOperator : ort::CustomOp {
+  using Self = const ort::CustomOp*;
+
+  struct Node {
+    const TypedOperator& typed;
+    std::vector<Attribute> attributes;
+  };
+
+  static const TypedOperator& of(Self self) { return *static_cast<const TypedOperator*>(self); }
+
+  TypedOperator(const Operator& untyped, size_t type_index)
+      : CustomOp{}, op(untyped), kernel(op.kernels[type_index]), type(kValueTypes[type_index]) {
+    version = ort::kVersion;
+    GetName = [](Self self) { return of(self).op.name; };
+    GetExecutionProviderType = [](Self) { return "CPUExecutionProvider"; };
+    GetStartVersion = GetEndVersion = [](Self) { return 1; };
+    GetInputTypeCount = [](Self self) { return of(self).op.inputs.size(); };
+    GetOutputTypeCount = [](Self self) { return of(self).op.output_is_value.size(); };
+    GetInputType = [](Self self, size_t i) {
+      return of(self).op.inputs[i].is_value ? of(self).type : ort::kAnyType;
+    };
+    GetOutputType = [](Self self, size_t i) {
+      return of(self).op.output_is_value[i] ? of(self).type : ort::kInt64;
+    };
+    GetInputCharacteristic = [](Self self, size_t i) {
+      return of(self).op.inputs[i].is_optional ? ort::kOptional : ort::kRequired;
+    };
+    GetOutputCharacteristic = [](Self, size_t i) { return i ? ort::kOptional : ort::kRequired; };
+    GetInputMemoryType = [](Self, size_t) { return 0; };
+    CreateKernelV2 = [](Self self, const OrtApi*, const OrtKernelInfo* info, void** node) {
+      return status_of([&] {
+        std::vector<Attribute> attributes;
+        for (const char* name : of(self).op.attributes) attributes.emplace_back(info, name);
+        *node = new Node{of(self), std::move(attributes)};
+      });
+    };
+    KernelComputeV2 = [](void* erased, OrtKernelContext* context) {
+      return status_of([&] {
+        const Node& node = *static_cast<Node*>(erased);
+        Call call(node.typed.op, node.attributes, context);
+        node.typed.kernel(call);
+      });
+    };
+    KernelDestroy = [](void* node) { delete static_cast<Node*>(node); };
+  }
+
+  const Operator& op;
+  Kernel kernel;
+  ort::Type type;
+};
+
+// Sessions point into a domain, so it is never freed.
+struct Domain {
+  void publish(const char* name) {
+    ort::check(ort::CreateCustomOpDomain(name, &handle));
+    for (const Operator& op : catalogue.operators) {
+      for (size_t type = 0; type < op.kernels.size(); ++type) {
+        ort::check(ort::CustomOpDomain_Add(handle, &typed.emplace_back(op, type)));
+      }
+    }
+  }
+
+  Catalogue catalogue;
+  std::deque<TypedOperator> typed;
+  OrtCustomOpDomain* handle = nullptr;
+};
+
+struct Domains {
+  explicit Domains(const InstructionSet& set) {
+    set.list_kernels(operators.catalogue, fused.catalogue);
+    operators.publish("onnx_ops");
+    fused.publish("onnx_ops.fused");
+  }
+
+  Domain operators, fused;
+};
+
+std::string entry_of(const OrtSessionOptions* options, const char* key) {
+  size_t size = 0;
+  if (!ort::succeeded(ort::GetSessionConfigEntry(options, key, nullptr, &size))) return "";
+  std::string value(size, '\0');
+  ort::check(ort::GetSessionConfigEntry(options, key, value.data(), &size));
+  return value.c_str();
+}
+
+InstructionSet chosen_set(const std::string& wanted) {
+  std::string known;
+  for (const InstructionSet& set : instruction_sets()) {
+    if (set.name == wanted) return set;
+    known += " " + set.name;
+  }
+  if (wanted.empty()) return instruction_sets().back();
+  fail(std::string(kWanted) + " is '" + wanted + "', but this CPU has only:" + known);
+}
+
+void add_domains(OrtSessionOptions* options) {
+  static auto& published = *new std::map<std::string, Domains>;
+  if (!entry_of(options, kRegistered).empty()) return;
+  const InstructionSet set = chosen_set(entry_of(options, kWanted));
+  const Domains& domains = published.try_emplace(set.name, set).first->second;
+  ort::check(ort::AddCustomOpDomain(options, domains.operators.handle));
+  ort::check(ort::AddCustomOpDomain(options, domains.fused.handle));
+  ort::check(ort::AddSessionConfigEntry(options, kRegistered, set.name.c_str()));
+}
+
+}  // namespace
+}  // namespace onnx_ops
+
+extern "C" __attribute__((visibility("default"))) OrtStatus* RegisterCustomOps(
+    OrtSessionOptions* options, const onnx_ops::ort::ApiBase* base) {
+  using namespace onnx_ops;
+  static std::mutex mutex;
+  std::lock_guard<std::mutex> lock(mutex);
+  if (!ort::api) ort::api = base->GetApi(ort::kVersion);
+  if (!ort::api) {
+    auto* oldest = reinterpret_cast<const decltype(ort::CreateStatus)::Function*>(base->GetApi(1));
+    return oldest[0](ort::kFail, "the kernels of onnx_ops need onnxruntime 1.17 or later");
+  }
+  return status_of([&] { add_domains(options); });
+}
