@@ -9,6 +9,7 @@ from functools import partial
 import onnx_ir as ir
 
 from onnx_ops.autodiff.cotangents import add, or_zeros
+from onnx_ops.autodiff.fusion import fusing
 from onnx_ops.autodiff.manifest import Manifest
 from onnx_ops.autodiff.recomputation import computed_when_read, unpacked_weights
 from onnx_ops.autodiff.rewrite.apply import rewrite_for_gradient
@@ -18,6 +19,7 @@ from onnx_ops.graph.builder import op
 from onnx_ops.graph.helpers import assume_shape, input_like
 from onnx_ops.graph.nodes import Tensor, ancestors, constant, next_serial
 from onnx_ops.graph.schemas import BASE_OPSET, IR_VERSION
+from onnx_ops.graph.scopes import setting
 from onnx_ops.graph.writing.serialize import build_ir
 
 
@@ -48,7 +50,8 @@ def _summed_gradients(
         cotangent = assume_shape(cotangent, of.facts.shape)
         seeds[of] = add(seeds[of], cotangent) if of in seeds else cotangent
     since = next_serial()
-    found = [or_zeros(g, tensor) for g, tensor in zip(backward(seeds, wrt), wrt, strict=True)]
+    with setting(fusing, True):
+        found = [or_zeros(g, tensor) for g, tensor in zip(backward(seeds, wrt), wrt, strict=True)]
     found = computed_when_read(found, dropped, seeds.values(), since=since, once=True)
     return computed_when_read(
         found, unpacked_weights(ancestors(found)), seeds.values(), since=since

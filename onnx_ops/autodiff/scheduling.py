@@ -10,11 +10,11 @@ from dataclasses import replace
 from onnx_ops.graph.builder import op
 from onnx_ops.graph.nodes import Node, Tensor, made_since
 from onnx_ops.graph.schemas import VIEWS
-from onnx_ops.graph.scopes import MAIN, current_scope
+from onnx_ops.graph.scopes import MAIN, Scope, current_scope
 from onnx_ops.graph.shapes.symbols import product
 from onnx_ops.graph.substitute import Copier
 
-_LAYERS = frozenset(["Conv", "ConvTranspose", "Gemm", "MatMul"])
+_LAYERS = frozenset(["Conv", "ConvTranspose", "DepthwiseConv", "Gemm", "MatMul"])
 _SMALL = 2**14
 
 
@@ -29,9 +29,12 @@ def input_dependent(nodes: Iterable[Node]) -> set[Tensor]:
 
 
 def delay_until_cotangent(
-    results: Sequence[Tensor], since: int, g: Tensor, forward: set[Tensor]
+    results: Sequence[Tensor], since: int, g: Tensor, forward: set[Tensor], main: Scope = MAIN
 ) -> list[Tensor]:
-    """`results`, with the nodes behind them that are newer than `since` waiting for `g`."""
+    """`results`, with the nodes behind them that are newer than `since` waiting for `g`.
+
+    Only nodes of the scope `main` wait: the main graph, or a function that is inlined there.
+    """
     if g.facts.container is not None:
         return list(results)
     waiting, views, copier = {g}, set[Tensor](), Copier({}, stands_in=True)
@@ -42,7 +45,7 @@ def delay_until_cotangent(
             waiting.update(node.outputs)
         elif early and (node.op_type in VIEWS or reads_shape):
             views.update(node.outputs)
-        elif early and current_scope.get() is MAIN and node.extends is None:
+        elif early and current_scope.get() is main and node.extends is None:
             gated = node.inputs.index(early[0])
             waiting.update(node.outputs)
         if gated is not None or (copier.copies and node.scope is current_scope.get()):

@@ -13,6 +13,8 @@ from onnx_ops.errors import GraphError, suggest
 
 BASE_OPSET = 18
 IR_VERSION = 10
+# That of the functions which gradient rules make for native kernels to replace.
+FUSED_DOMAIN = "onnx_ops.fused"
 MICROSOFT = "com.microsoft"
 RANDOM_OPS = frozenset(
     (

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from onnx_ops.autodiff.rules.normalisation import channel_moments, normalised_by_moments
 from onnx_ops.graph.builder import op
 from onnx_ops.graph.helpers import assume_shape, full
 from onnx_ops.graph.nodes import Node, Tensor, attach
@@ -82,22 +83,16 @@ def normalised_by_batch(
     With `summed`, which adds a tensor up over several ranks, the batch is that of them all.
     """
     x, scale, bias, stored, _ = node.operands
-    axes = [0, *range(2, x.rank)]
-    centre = x.mean(axes, keepdims=True)
-    squares, count = op.ReduceSumSquare(x - centre, axes, keepdims=0), op.Size(x) // x.size(1)
-    centre = centre.squeeze(*axes)
-    if summed is not None:
-        count, centre, squares = _joined_moments(count, centre, squares, summed)
-    mean, biased, unbiased = (
-        statistic.astype(stored.dtype)
-        for statistic in (
-            centre,
-            squares / count.astype(x.dtype),
-            squares / op.Max(count.astype(x.dtype) - 1, 1.0),
-        )
-    )
-    y = op.BatchNormalization(x, scale, bias, mean, biased, epsilon=node.attr("epsilon"))
-    return y, mean, unbiased
+    count, epsilon = op.Size(x) // x.size(1), node.attr("epsilon")
+    if summed is None:
+        y, mean, biased = normalised_by_moments(x, scale, bias, epsilon)
+    else:
+        count, mean, squares = _joined_moments(count, *channel_moments(x), summed)
+        biased = squares / count.astype(x.dtype)
+        y = op.BatchNormalization(x, scale, bias, mean, biased, epsilon=epsilon)
+    count = count.astype(x.dtype)
+    unbiased = biased * (count / op.Max(count - 1, 1.0))
+    return y, mean.astype(stored.dtype), unbiased.astype(stored.dtype)
 
 
 def _joined_moments(

@@ -64,7 +64,7 @@ def test_an_optimised_file(op_type, tmp_path):
     feeds = {"x": values(2, 3, 4)}
     feeds["y_grad"] = cotangent_for(runner(original)(feeds)["y"])
     lowered = onnx_ops.gradient(path, wrt=wrt)
-    assert {node.domain for node in lowered.graph.node} == {""}
+    assert {node.domain for node in lowered.graph.node} <= {"", "onnx_ops.fused"}
     found, expected = runner(lowered)(feeds), runner(onnx_ops.gradient(original, wrt=wrt))(feeds)
     for name, value in expected.items():
         np.testing.assert_allclose(found[name], value, rtol=1e-4, atol=1e-5, err_msg=name)

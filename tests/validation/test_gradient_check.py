@@ -52,7 +52,7 @@ BROKEN = [
     ("ReduceMean", "", [(3, 4)], scaled(0, 12), 0),
     ("Conv", "", [(2, 3, 6, 6), (4, 3, 3, 3), (4,)], scaled(2, 1.05), 2),
     ("Conv", "", [(2, 3, 6, 6), (4, 3, 3, 3), (4,)], scaled(1, np.float32([1, 1, 0])), 1),
-    ("MaxPool", "<kernel_shape=[2,2]>", [(1, 2, 4, 4)], scaled(0, 0.99), 0),
+    ("MaxPool", "<kernel_shape=[2,2], ceil_mode=1>", [(1, 2, 4, 4)], scaled(0, 0.99), 0),
     ("AveragePool", "<kernel_shape=[2,2]>", [(1, 2, 4, 4)], scaled(0, 4), 0),
     ("PRelu", "", [(3, 4), (4,)], scaled(1, 0), 1),
     ("InstanceNormalization", "", [(2, 3, 5), (3,), (3,)], scaled(1, 1.01), 1),

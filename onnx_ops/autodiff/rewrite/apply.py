@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from onnx_ops.autodiff.fusion import fusing
 from onnx_ops.autodiff.rewrite.patterns import Matcher
 from onnx_ops.autodiff.rewrite.rewrites import REWRITES
 from onnx_ops.graph.activity import active_tensors, useful_tensors
@@ -34,12 +35,13 @@ def rewrite_for_gradient(
         matcher.replace_reader(node, copy)
         if copy.output in matcher.varying and copy.output.facts.dtype == np.float32:
             since = next_serial()
-            with setting(name_prefix, f"{node.label}/"):
+            with setting(name_prefix, f"{node.label}/"), setting(fusing, True):
                 results = _rewritten(copy, matcher, since)
             if results is not None:
                 results = copier.replace(node, results, since)
                 for new in made_since(results, since):
-                    new.opset = max(new.opset, node.opset)  # rules pick kernels by it
+                    if not new.domain:
+                        new.opset = max(new.opset, node.opset)  # rules pick kernels by it
                     matcher.note(new)
                 for old, result in zip(copy.outputs, results, strict=False):
                     matcher.carry_over(old, result)
@@ -77,7 +79,9 @@ def _rewritten(node: Node, matcher: Matcher, since: int) -> list[Tensor] | None:
             continue
         if (result := rewrite(node, found, matcher)) is None:
             continue
-        if not any(map(is_overridden, with_nested(made_since(as_list(result), since)))):
+        made = made_since(as_list(result), since)
+        made += [inner for new in made if new.function for inner in new.function.nodes]
+        if not any(map(is_overridden, with_nested(made))):
             for old in found.nodes:
                 matcher.forget(old)
             return as_list(result)

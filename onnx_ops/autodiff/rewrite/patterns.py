@@ -10,6 +10,7 @@ from typing import Any
 
 from onnx_ops.graph import Node, Tensor
 from onnx_ops.graph.activity import active_tensors
+from onnx_ops.graph.schemas import FUSED_DOMAIN
 
 # A pattern is a name that binds any tensor, a number, or (operator, *patterns of its inputs).
 Pattern = str | float | tuple[Any, ...]
@@ -69,6 +70,10 @@ class Matcher:
                 return found
         return None
 
+    def has_form(self, pattern: Pattern, tensor: Tensor) -> bool:
+        """Whether it matches, whatever else reads the inner values."""
+        return any(self._matches(pattern, tensor, Match()))
+
     def _matches(self, pattern: Pattern, tensor: Tensor, found: Match) -> Iterable[Match]:
         node = tensor.node
         if isinstance(pattern, str):
@@ -79,7 +84,7 @@ class Matcher:
                 value, pattern, rel_tol=1e-6
             ):
                 yield found
-        elif node is not None and (node.domain, node.op_type) == ("", pattern[0]):
+        elif node is not None and node.op_type == pattern[0] and node.domain in ("", FUSED_DOMAIN):
             operands, entered = node.operands, Match(found.tensors, [*found.nodes, node])
             if pattern[-1] is Ellipsis:
                 pattern, operands = pattern[:-1], operands[: len(pattern) - 2]

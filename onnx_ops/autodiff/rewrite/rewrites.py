@@ -7,13 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from onnx_ops.autodiff.broadcasting import unbroadcast
-from onnx_ops.autodiff.products import transposed_product
+from onnx_ops.autodiff.fusion import fused_gradient
 from onnx_ops.autodiff.registry import LOWERINGS, RULES, Cotangents, custom_vjp
+from onnx_ops.autodiff.rewrite import attention, fused_layers
 from onnx_ops.autodiff.rewrite.patterns import Match, Matcher, Pattern
-from onnx_ops.autodiff.rules._pointwise import above
-from onnx_ops.autodiff.rules.activations import hard_swish_slope
-from onnx_ops.graph import Node, Tensor, op
+from onnx_ops.autodiff.rules.activations import hard_swish
+from onnx_ops.graph import Node, Tensor, constant, op
 from onnx_ops.graph.control import as_list
 from onnx_ops.graph.schemas import first_opset
 
@@ -34,10 +33,27 @@ def _rewrites(*patterns: tuple[object, ...]) -> Callable[[Rewrite], Rewrite]:
     return register
 
 
-_CONV = ("Conv", "x", "weight", ...)
+@_rewrites(("Conv", "x", "weight", ...))
+def _depthwise(node: Node, found: Match, matcher: Matcher) -> Tensor | None:
+    return fused_layers.depthwise_conv(node.attrs, *node.operands)
 
 
-@_rewrites(("Add", _CONV, "other"), ("Mul", _CONV, "other"), ("BatchNormalization", _CONV, ...))
+def _folding_patterns() -> Iterator[tuple[object, ...]]:
+    for name in ("Conv", "DepthwiseConv"):
+        conv = (name, "x", "weight", ...)
+        yield from [
+            ("Add", conv, "other"),
+            ("Mul", conv, "other"),
+            ("BatchNormalization", conv, ...),
+        ]
+
+
+def _convolve(like: Node, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    y = fused_layers.depthwise_conv(like.attrs, x, weight, bias)
+    return op.Conv(x, weight, bias, **like.attrs) if y is None else y
+
+
+@_rewrites(*_folding_patterns())
 def _fold_into_conv(node: Node, found: Match, matcher: Matcher) -> Tensor | None:
     """A scale or shift for each channel acts on the weights, and so does its gradient."""
     conv = found.nodes[1]
@@ -51,7 +67,7 @@ def _fold_into_conv(node: Node, found: Match, matcher: Matcher) -> Tensor | None
     others = [other for other in node.operands if other is not conv.output]
     if len(others) != len(node.operands) - 1 or any(other.dtype != x.dtype for other in others):
         return None
-    bias = given[0] if given else np.zeros(filters, x.dtype)
+    bias = given[0] if given else constant(np.zeros(filters, x.dtype))
     if node.op_type == "BatchNormalization":
         scale, shift, mean, variance = others
         gain = scale / op.Sqrt(variance + node.attr("epsilon"))
@@ -62,9 +78,9 @@ def _fold_into_conv(node: Node, found: Match, matcher: Matcher) -> Tensor | None
             return None
         gain = others[0].reshape(-1)
         if node.op_type == "Add":
-            return op.Conv(x, weight, bias + gain, **conv.attrs)
+            return _convolve(conv, x, weight, bias + gain)
         bias = bias * gain
-    return op.Conv(x, weight * gain.unsqueeze(*range(1, x.rank)), bias, **conv.attrs)
+    return _convolve(conv, x, weight * gain.unsqueeze(*range(1, x.rank)), bias)
 
 
 _RAMP = ("Clip", ("Add", "x", 3.0), 0.0, 6.0)
@@ -83,9 +99,17 @@ def _hard_swish(node: Node, found: Match, matcher: Matcher) -> Tensor | None:
     whole = y.node
     assert whole is not None
     # At a corner Clip passes the gradient on, and HardSwish's own rule does not.
-    slope = partial(hard_swish_slope, whole, inner_at_corners=True)
-    custom_vjp(y, [x], lambda gs: [g * slope() for g in gs if g is not None])
+    rule = partial(hard_swish, whole, inner_at_corners=True)
+    custom_vjp(y, [x], lambda gs: [rule(g) for g in gs if g is not None])
     return y
+
+
+@_rewrites(("Add", ("Mul", ("HardSwish", "x"), "scale"), "shift"))
+def _scaled_hard_swish(node: Node, found: Match, matcher: Matcher) -> Tensor | None:
+    activation, scale, shift = found.nodes[2], found.tensors["scale"], found.tensors["shift"]
+    if not {scale, shift}.isdisjoint(inner.output for inner in found.nodes):
+        return None
+    return fused_layers.scaled_hard_swish(activation, scale, shift)
 
 
 def _differentiate_as(op_type: str, node: Node, x: Tensor) -> None:
@@ -111,12 +135,21 @@ def _gelu(node: Node, found: Match, matcher: Matcher) -> None:
 
 @_rewrites(("Mul", "x", ("Sigmoid", "x")))
 def _swish(node: Node, found: Match, matcher: Matcher) -> None:
-    y, gate = node.output, found.nodes[1].output
-    custom_vjp(
-        y,
-        [found.tensors["x"]],
-        lambda gs: [g * (gate + y * (1 - gate)) for g in gs if g is not None],
-    )
+    def times_slope(g: Tensor, y: Tensor, gate: Tensor) -> Tensor:
+        return g * (gate + y * (1 - gate))
+
+    def backward(cotangents: Cotangents) -> list[Tensor]:
+        (g,) = (g for g in cotangents if g is not None)
+        return fused_gradient("SwishGrad", times_slope, g, [node.output, found.nodes[1].output])
+
+    custom_vjp(node.output, [found.tensors["x"]], backward)
+
+
+@_rewrites(("Mul", ("Mul", "x", ("Sigmoid", "x")), "up"))
+def _gated_swish(node: Node, found: Match, matcher: Matcher) -> Tensor | None:
+    x, up = found.tensors["x"], found.tensors["up"]
+    is_inner = any(up is inner.output for inner in found.nodes)
+    return None if is_inner or x not in matcher.varying else fused_layers.gated_swish(x, up)
 
 
 @_rewrites(("MaxPool", ("Relu", "x")))
@@ -125,36 +158,18 @@ def _pool_first(node: Node, found: Match, matcher: Matcher) -> Tensor | None:
     # A dilated window can miss the input altogether.
     if len(node.outputs) > 1 or max(node.attr("dilations") or [1]) > 1:
         return None
-    return op.Relu(op.MaxPool(found.tensors["x"], **node.attrs))
+    x = found.tensors["x"]
+    pooled = fused_layers.max_pool(node.attrs, x)
+    return op.Relu(op.MaxPool(x, **node.attrs) if pooled is None else pooled)
 
 
-@_rewrites(("MatMul", ("Softmax", "scores"), "values"))
-def _attention(node: Node, found: Match, matcher: Matcher) -> None:
-    """Softmax's gradient needs one sum for each row, which the small output gives as well."""
-    (weights, values), softmax, scores = node.operands, found.nodes[1], found.tensors["scores"]
-    if min(weights.rank, values.rank) < 3 or softmax.attr("axis") not in (-1, weights.rank - 1):
-        return
-    may_be_masked = not _is_scaled_product(scores, matcher)
-
-    def backward(cotangents: Cotangents) -> list[Tensor]:
-        (g,) = (g for g in cotangents if g is not None)
-        shares, row_sums = weights, (g * node.output).sum(-1, keepdims=True)
-        if may_be_masked:  # as in Softmax's rule, the NaN of a fully masked row must not spread
-            shares = above(weights, 0.0, softmax)
-            row_sums = op.Where(op.IsNaN(node.output[..., :1]), 0, row_sums)
-        spread = g @ values.swapaxes(-1, -2) - row_sums
-        for_values = transposed_product(shares, g)
-        return [unbroadcast(spread * shares, weights), unbroadcast(for_values, values)]
-
-    custom_vjp(node.output, [scores, values], backward)
+@_rewrites(("MaxPool", "x"))
+def _max_pool(node: Node, found: Match, matcher: Matcher) -> Tensor | None:
+    return None if len(node.outputs) > 1 else fused_layers.max_pool(node.attrs, node.input)
 
 
-def _is_scaled_product(x: Tensor, matcher: Matcher) -> bool:
-    if (node := x.node) is None or node.domain:
-        return False
-    if node.op_type in ("Mul", "Div") and matcher.number(node.operands[1]):
-        return _is_scaled_product(node.input, matcher)
-    return node.op_type == "MatMul"
+_rewrites(*attention.whole_patterns())(attention.whole)
+_rewrites(attention.SOFTMAX_PRODUCT)(attention.from_softmax)
 
 
 @_rewrites(("Div", ("MatMul", "a", "b"), "factor"), ("Mul", ("MatMul", "a", "b"), "factor"))
@@ -182,17 +197,40 @@ def _layer_norm_patterns() -> Iterator[tuple[object, ...]]:
 def _layer_norm(node: Node, found: Match, matcher: Matcher) -> Tensor | None:
     x, scale, bias = (found.tensors[name] for name in ("x", "scale", "bias"))
     epsilon = matcher.number(found.tensors["epsilon"])
-    for mean in (inner for inner in found.nodes if inner.op_type == "ReduceMean"):
-        axes = mean.operands[1].constant
-        if axes is None or axes.tolist() not in ([-1], [x.rank - 1]) or not mean.attr("keepdims"):
-            return None
     if (
         epsilon is None
+        or not _averages_rows(found, x)
         or not scale.shape == bias.shape == x.shape[-1:]
         or x.shape != node.output.shape
     ):
         return None
     return op.LayerNormalization(x, scale, bias, epsilon=epsilon)
+
+
+def _rms_patterns() -> Iterator[tuple[object, ...]]:
+    for squares in (("Pow", "x", 2.0), ("Mul", "x", "x")):
+        root = ("Sqrt", ("Add", ("ReduceMean", squares, "axes"), "epsilon"))
+        yield from [("Mul", "x", ("Reciprocal", root)), ("Mul", "x", ("Div", 1.0, root))]
+        yield ("Div", "x", root)
+
+
+@_rewrites(*_rms_patterns())
+def _rms_unit(node: Node, found: Match, matcher: Matcher) -> Tensor | None:
+    x, epsilon = found.tensors["x"], matcher.number(found.tensors["epsilon"])
+    if epsilon is None or not _averages_rows(found, x) or x.shape != node.output.shape:
+        return None
+    if matcher.has_form(("Sub", "x", ("ReduceMean", "x", ...)), x):
+        return None  # it may turn out to be a LayerNorm
+    return fused_layers.rms_unit(x, epsilon)
+
+
+def _averages_rows(found: Match, x: Tensor) -> bool:
+    """Whether each ReduceMean of the group is over the last axis of `x`, and keeps it."""
+    for mean in (inner for inner in found.nodes if inner.op_type == "ReduceMean"):
+        axes = mean.operands[1].constant
+        if axes is None or axes.tolist() not in ([-1], [x.rank - 1]) or not mean.attr("keepdims"):
+            return False
+    return x.rank > 0
 
 
 @_rewrites(("GRU", ...), ("LSTM", ...))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from onnx_ops.graph import Node, Size, Tensor, op, vector
 
@@ -92,6 +93,24 @@ class Window:
     def pads(self) -> list[int] | None:
         """ONNX's attribute, if the padding is static."""
         return static([*self.before, *self.after])
+
+    @property
+    def native_attrs(self) -> dict[str, Any] | None:
+        """What a native kernel reads, if there is one: for one or two axes, and fixed padding."""
+        kernel, pads = static(self.kernel), self.pads
+        if kernel is None or pads is None or min(pads, default=0) < 0 or self.rank not in (1, 2):
+            return None
+        steps = {"strides": self.strides, "dilations": self.dilations}
+        return {"kernel_shape": kernel, "pads": pads, **steps}
+
+    def is_depthwise(self, weight: Tensor) -> bool:
+        """Whether each of several channels has one filter, which reads it alone."""
+        return self.groups > 1 and weight.shape[:2] == (self.groups, 1)
+
+
+def spatial_sizes(like: Tensor, sizes: Tensor) -> list[Size]:
+    """Those of `like`, inside a function that gets them as the vector `sizes`."""
+    return [dim if isinstance(dim, int) else sizes[i] for i, dim in enumerate(like.shape[2:])]
 
 
 def pad(x: Tensor, before: Sequence[Size], after: Sequence[Size], first_axis: int = 2) -> Tensor:

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from onnx_ops.autodiff.fusion import fused_gradient
 from onnx_ops.autodiff.registry import Gradients, vjp
 from onnx_ops.autodiff.rules._pointwise import above, indicator
 from onnx_ops.graph import Node, Tensor, op
@@ -18,7 +19,10 @@ def relu(node: Node, g: Tensor) -> Tensor:
     # From the output, so that the input can be freed, or fused away into a Conv.
     if g.dtype == np.float32:
         # A ramp this steep is a step, and takes one pass where a comparison and a Cast take two.
-        return g * op.HardSigmoid(node.output, alpha=_STEEPEST, beta=0.0)
+        def masked(g: Tensor, y: Tensor) -> Tensor:
+            return g * op.HardSigmoid(y, alpha=_STEEPEST, beta=0.0)
+
+        return fused_gradient("ReluGrad", masked, g, [node.output])[0]
     return g * indicator(node.output > 0, g)
 
 
@@ -80,14 +84,18 @@ def hard_sigmoid(node: Node, g: Tensor) -> Tensor:
 
 
 @vjp("HardSwish")
-def hard_swish(node: Node, g: Tensor) -> Tensor:
-    return g * hard_swish_slope(node)
+def hard_swish(node: Node, g: Tensor, *, inner_at_corners: bool = False) -> Tensor:
+    def times_slope(g: Tensor, x: Tensor) -> Tensor:
+        return g * hard_swish_slope(x, node, inner_at_corners=inner_at_corners)
+
+    inner = int(inner_at_corners)
+    return fused_gradient("HardSwishGrad", times_slope, g, [node.input], inner_at_corners=inner)[0]
 
 
-def hard_swish_slope(node: Node, *, inner_at_corners: bool = False) -> Tensor:
+def hard_swish_slope(x: Tensor, node: Node, *, inner_at_corners: bool) -> Tensor:
     """x / 3 + 1 / 2, cut to 0 below -3 and to 1 above 3. Masks would take more passes."""
     cut = -0.5 - (2.0**-24 if inner_at_corners else 0)
-    return 1 - above(1 - above(node.input * (1 / 3) + 0.5, cut, node), cut, node)
+    return 1 - above(1 - above(x * (1 / 3) + 0.5, cut, node), cut, node)
 
 
 @vjp("Softplus")
@@ -114,6 +122,10 @@ def gelu(node: Node, g: Tensor) -> Tensor:
     x = node.input
     if node.attr("approximate") == "tanh":
         return g * _tanh_gelu_slope(op.Clip(x, -_SATURATED, _SATURATED))
+    return fused_gradient("GeluGrad", _times_gelu_slope, g, [x])[0]
+
+
+def _times_gelu_slope(g: Tensor, x: Tensor) -> Tensor:
     scaled = x * math.sqrt(0.5)
     density = op.Exp(-0.5 * math.log(2 * math.pi) - scaled * scaled)
     # HardSigmoid is (erf + 1) / 2 in one pass.

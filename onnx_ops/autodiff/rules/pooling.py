@@ -1,9 +1,11 @@
 """Pools, over windows and over whole images."""
 
+from collections.abc import Sequence
+
 from onnx_ops.autodiff.registry import lowering, vjp
 from onnx_ops.autodiff.rules._routing import same_operator
 from onnx_ops.autodiff.rules._windows import Window, at_least_zero, convolve, crop, pad, spread
-from onnx_ops.graph import Node, Tensor, as_tensor, full, op, reshape_like
+from onnx_ops.graph import Node, Size, Tensor, as_tensor, full, op, reshape_like
 from onnx_ops.graph.helpers import as_float, count_of
 from onnx_ops.graph.nodes import all_outputs
 
@@ -15,9 +17,14 @@ def max_pool(node: Node, g: Tensor) -> Tensor:
         winners = op.MaxPool.all(x, outputs=2, **node.attrs | {"storage_order": 0})[1]
     else:
         winners = all_outputs(node, 2)[1]
-    zeros = full([op.Size(x)], 0, x.dtype)
+    return to_winners(g, winners, x.sizes())
+
+
+def to_winners(g: Tensor, winners: Tensor, sizes: Sequence[Size]) -> Tensor:
+    """A tensor of `sizes`, in which each element of `g` is added at its flat index in `winners`."""
+    zeros = full([count_of(sizes)], 0, g.dtype)
     flat = op.ScatterElements(zeros, winners.reshape(-1), g.reshape(-1), reduction="add")
-    return reshape_like(flat, x)
+    return flat.reshape(*sizes)
 
 
 @vjp("AveragePool")

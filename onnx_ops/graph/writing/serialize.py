@@ -13,7 +13,7 @@ from onnx_ops.errors import GraphError
 from onnx_ops.graph.files.map_types import declare, restore_maps
 from onnx_ops.graph.nodes import Body, Node, Tensor, ancestors, constant, with_nested
 from onnx_ops.graph.reading.foreign_bodies import SIGNATURE, interface_names
-from onnx_ops.graph.schemas import BASE_OPSET, IR_VERSION, onnx_attribute
+from onnx_ops.graph.schemas import BASE_OPSET, FUSED_DOMAIN, IR_VERSION, onnx_attribute
 from onnx_ops.graph.scopes import MAIN, Scope
 from onnx_ops.graph.shapes.disputed import (
     disputed_axes,
@@ -102,6 +102,12 @@ def _check_interface(inputs: Sequence[Tensor], outputs: Mapping[str, Tensor]) ->
     names = Counter([*(x.name for x in inputs), *(n for n in outputs if n not in passed_through)])
     if repeated := [name for name, count in names.items() if count > 1]:
         raise GraphError(f"two inputs or outputs are named {repeated[0]!r}")
+
+
+def _without_names(facts: TensorInfo) -> TensorInfo:
+    if facts.shape is None:
+        return facts
+    return replace(facts, shape=tuple(d if isinstance(d, int) else Symbol() for d in facts.shape))
 
 
 class _Names:
@@ -228,10 +234,9 @@ class _Graph:
     def _typed(self, value: ir.Value, facts: TensorInfo) -> ir.Value:
         if self.parent is None and self.in_function:
             return value
-        if self.scope is not MAIN and facts.shape is not None:
+        if self.scope is not MAIN:
             # A name on a subgraph's axis would be a claim about the whole model.
-            dims = (dim if isinstance(dim, int) else Symbol() for dim in facts.shape)
-            facts = replace(facts, shape=tuple(dims))
+            facts = _without_names(facts)
         return declare(value, facts.type_proto())
 
     def _value(self, tensor: Tensor) -> ir.Value:
@@ -326,6 +331,8 @@ class _Graph:
             needs_type = node.domain or (is_hidden and not omitted)
             is_declared = needs_type and tensor.facts.dtype is not None
             facts = tensor.facts if node.function is None else TensorInfo(tensor.facts.dtype)
+            if node.domain == FUSED_DOMAIN:  # a kernel has no inference, which later fusions need
+                facts = _without_names(tensor.facts)
             self.values[tensor] = self._typed(value, facts) if is_declared else value
         values = [self.values[tensor] for tensor in outputs]
         self.nodes.append(

@@ -17,6 +17,7 @@ from onnx_ops.training.loop.blocks import Block, Mover, is_in_place
 from onnx_ops.training.loop.device import Device, Session, Values
 from onnx_ops.training.loop.scalars import ScalarsFirst
 from onnx_ops.training.loop.state import BlockValues, State
+from onnx_ops.training.optim.fused_adam import adam_update
 from onnx_ops.training.optim.optimizers import UpdateRule
 from onnx_ops.training.optim.update import NORM_EPSILON, UpdateConfig, running_mean
 
@@ -156,9 +157,14 @@ def _move_graph(
     factor, step = input("scalar/factor", dtype, []), input("scalar/step", np.float64, [])
     rate, slots = input("scalar/rate", np.float32, []), {name: buffers[name] for name in slot_names}
     weight, measured = buffers["weight"], buffers["gradient"] * factor
-    if isinstance(mover, UpdateRule):
-        weight = mover.at(config.rate(rate, step), step)(weight, measured, slots)
+    if not isinstance(mover, UpdateRule):
+        moved = {"weight": running_mean(weight, measured, mover)}
+    elif mover.adam is not None and device.name == "cpu" and dtype == np.float32:
+        moved = adam_update(mover, buffers, factor, config.rate(rate, step), step)
     else:
-        weight = running_mean(weight, measured, mover)
-    outputs = {f"next/{kind}": value for kind, value in {"weight": weight, **slots}.items()}
+        moved = {
+            "weight": mover.at(config.rate(rate, step), step)(weight, measured, slots),
+            **slots,
+        }
+    outputs = {f"next/{kind}": value for kind, value in moved.items()}
     return ScalarsFirst(device, [factor, step, rate], [*buffers.values()], outputs)

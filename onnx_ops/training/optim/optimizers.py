@@ -21,11 +21,15 @@ _GROUP_OPTIONS = ("lr_factor", "weight_decay", "momentum", "betas", "eps")
 
 @dataclass(frozen=True, eq=False)
 class UpdateRule:
-    """How some weights change: `weight * (1 - rate * decay) - rate * chain(gradient)`."""
+    """How some weights change: `weight * (1 - rate * decay) - rate * chain(gradient)`.
+
+    `adam` holds the betas and eps of a chain that is Adam alone.
+    """
 
     chain: Sequence[Transform]
     decay: float
     lr_factor: float
+    adam: tuple[tuple[float, float], float] | None = None
 
     @property
     def slots(self) -> tuple[str, ...]:
@@ -136,8 +140,9 @@ class Optimizer:
         require_number("weight_decay", decay)
         if not isinstance(self.name, str):
             return UpdateRule(self.name, decay, lr_factor)
-        if self.name == "adamw":
-            return UpdateRule([Transform.adam(self.betas, self.eps)], decay, lr_factor)
+        if self.name == "adamw" or (self.name == "adam" and not decay):
+            adam = self.betas, self.eps
+            return UpdateRule([Transform.adam(*adam)], decay, lr_factor, adam)
         chain = [Transform.l2_penalty(decay)] if decay else []
         if self.name == "adam":
             chain.append(Transform.adam(self.betas, self.eps))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from onnx_ops.errors import InputError
 from onnx_ops.graph.builder import op
@@ -80,11 +80,8 @@ class Transform:
             require_number("betas", beta, below=1)
         beta1, beta2 = betas
 
-        @lru_cache(maxsize=1)  # all weights of a step share them
-        def corrections(step: Tensor) -> tuple[Tensor, Tensor]:
-            to_mean = (1 - beta1) / (1 - beta1**step)
-            to_deviation = op.Sqrt((1 - beta2) / (1 - beta2**step))
-            return eps / to_deviation, to_mean / to_deviation
+        # All weights of a step share them.
+        corrections = lru_cache(maxsize=1)(partial(adam_corrections, betas, eps))
 
         def update(g: Tensor, weight: Tensor, slots: Slots, step: Tensor) -> Tensor:
             slots["m"] = beta1 * slots["m"] + g
@@ -93,3 +90,11 @@ class Transform:
 
         name = f"adam {[*map(float, betas)]}"
         return Transform(name, update, ("m", "v"), gain=lambda s: corrections(s)[1], in_place=True)
+
+
+def adam_corrections(betas: tuple[float, float], eps: float, step: Tensor) -> tuple[Tensor, Tensor]:
+    """The `eps` and the gain with which Adam's decayed sums act as unbiased means."""
+    beta1, beta2 = betas
+    to_mean = (1 - beta1) / (1 - beta1**step)
+    to_deviation = op.Sqrt((1 - beta2) / (1 - beta2**step))
+    return eps / to_deviation, to_mean / to_deviation

@@ -1,10 +1,12 @@
 """Conv and ConvTranspose, each of which is the other's transpose."""
 
+from onnx_ops.autodiff.fusion import can_fuse, fused, fused_gradient
 from onnx_ops.autodiff.registry import Gradients, vjp
-from onnx_ops.autodiff.rules._windows import Window, at_least_zero, convolve
+from onnx_ops.autodiff.rules._windows import Window, at_least_zero, convolve, spatial_sizes
 from onnx_ops.autodiff.rules.conv.input_gradient import input_gradient
 from onnx_ops.autodiff.rules.conv.weight_gradient import weight_gradient
-from onnx_ops.graph import Node, Tensor
+from onnx_ops.autodiff.walk import wanted
+from onnx_ops.graph import Node, Tensor, op
 
 
 def channel_sums(x: Tensor) -> Tensor:
@@ -15,18 +17,39 @@ def channel_sums(x: Tensor) -> Tensor:
 def conv(node: Node, g: Tensor) -> Gradients:
     x, weight, *_ = node.operands
     window = Window.of(node, weight)
-    return (
-        input_gradient(g, weight, window, x.sizes()[2:]),
-        weight_gradient(x, g, window),
-        channel_sums(g),
-    )
+    for_x = _for_input(g, x, weight, window) if wanted(x) else None
+    if not wanted(weight):
+        return for_x, None, channel_sums(g)
+    return for_x, *_for_weight_and_bias(g, x, weight, window)
 
 
 @vjp("ConvTranspose")
 def conv_transpose(node: Node, g: Tensor) -> Gradients:
     x, weight, *_ = node.operands
     window = _transposed_window(node, Window.declared(node, weight))
-    return convolve(g, weight, window), weight_gradient(g, x, window), channel_sums(g)
+    for_weight = _for_weight_and_bias(x, g, weight, window)[0] if wanted(weight) else None
+    return convolve(g, weight, window), for_weight, channel_sums(g)
+
+
+def _for_input(g: Tensor, x: Tensor, weight: Tensor, window: Window) -> Tensor:
+    if not window.is_depthwise(weight) or not can_fuse(g, x) or not (attrs := window.native_attrs):
+        return input_gradient(g, weight, window, x.sizes()[2:])
+
+    def body(g: Tensor, weight: Tensor, sizes: Tensor) -> Tensor:
+        return input_gradient(g, weight, window, spatial_sizes(x, sizes))
+
+    return fused("DepthwiseConvInputGrad", body, g, weight, op.Shape(x, start=2), **attrs)[0]
+
+
+def _for_weight_and_bias(g: Tensor, x: Tensor, weight: Tensor, window: Window) -> list[Tensor]:
+    def body(g: Tensor, x: Tensor) -> list[Tensor]:
+        return [weight_gradient(x, g, window), channel_sums(g)]
+
+    is_dense, attrs = window.groups == 1, window.native_attrs
+    if attrs is None or not (is_dense or window.is_depthwise(weight)):
+        return body(g, x)
+    name = "ConvWeightGrad" if is_dense else "DepthwiseConvWeightGrad"
+    return fused_gradient(name, body, g, [x], **attrs)
 
 
 def _transposed_window(node: Node, window: Window) -> Window:
