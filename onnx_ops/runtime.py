@@ -1,6 +1,8 @@
 """onnxruntime sessions, on the provider that was asked for."""
 
+import ctypes
 import os
+import platform
 import re
 import tempfile
 from collections.abc import Sequence
@@ -74,6 +76,8 @@ def session_options(threads: int | None = None) -> ort.SessionOptions:
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads or 0
     options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
+    # A pattern is a second block beside the first run's, and one is kept for each shape of batch.
+    options.enable_mem_pattern = False
     options.log_severity_level = _FATAL_ONLY  # errors arrive as exceptions
     return options
 
@@ -123,6 +127,7 @@ def open_session(
         source = str(Path(scratch.name, "model.onnx"))
         save(loaded, source, external_data=True)
     kind = _session_class(provider, has_python_ops(loaded, replaced))
+    is_large = weight_bytes(loaded) > _MAX_BYTES_IN_MEMORY
     del loaded, replaced
     try:
         return _start(kind, source, provider, settings, options)
@@ -131,6 +136,14 @@ def open_session(
     finally:
         if scratch is not None:
             scratch.cleanup()
+        if is_large:
+            _return_freed_memory()
+
+
+def _return_freed_memory() -> None:
+    """Optimising a graph frees several copies of its weights, which glibc would keep for itself."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _session_class(provider: str, with_python_ops: bool) -> type[ort.InferenceSession]:

@@ -27,6 +27,7 @@ from onnx_ops.cli import (
 )
 from onnx_ops.cli.common import UNUSABLE, complain, say
 from onnx_ops.errors import OnnxOpsError
+from onnx_ops.native.location import native_library
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None)
 app.command("list")(operators.list_operators)
@@ -48,7 +49,9 @@ app.command("dequantize")(precision.dequantize)
 
 def _print_version(asked: bool) -> None:
     if asked:
-        say(f"onnx-ops {version('onnx-ops')}")
+        path = native_library()
+        kernels = f"native kernels in {path}" if path else "plain graphs only: no native kernels"
+        say(f"onnx-ops {version('onnx-ops')} ({kernels})")
         raise typer.Exit
 
 

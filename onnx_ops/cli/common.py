@@ -60,6 +60,9 @@ Wrt = Annotated[
         help="A tensor's name or a glob. May be repeated. Default: what `params` lists.",
     ),
 ]
+Native = Annotated[
+    bool, typer.Option(help="Use the native kernels on the CPU, where they are built.")
+]
 
 _PLUGINS: list[ModuleType] = []
 console = Console(markup=False, emoji=False, highlight=False)

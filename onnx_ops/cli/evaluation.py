@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from onnx_ops.cli.common import Plugins, Provider, about, complain, load_plugins, say
+from onnx_ops.cli.common import Native, Plugins, Provider, about, complain, load_plugins, say
 from onnx_ops.cli.data_options import Data, DataLoss, DataOptions, ModelOrFolder, Threads
 from onnx_ops.cli.image_options import ImageOptions
 from onnx_ops.cli.run_display import listed, progress_bar
@@ -24,6 +24,7 @@ def evaluate(
     loss_options: LossOptions,
     provider: Provider = "cpu",
     threads: Threads = None,
+    native: Native = True,
     plugins: Plugins = None,
 ) -> None:
     """Score a model on any data that `train` reads."""
@@ -40,7 +41,7 @@ def evaluate(
     with about(data), progress_bar() as bar:
         forward = ForwardGraph(job.model.imported, job.loss, job.of)
         batches = bar.track(samples.in_order(), samples.batches_per_epoch, description="")
-        scores = scoring.evaluate(forward, batches, provider, threads)
+        scores = scoring.evaluate(forward, batches, provider, threads, native)
     count = samples.samples_per_epoch
     say(
         logs.as_json({"samples": count} | scores)

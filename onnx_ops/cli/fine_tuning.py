@@ -7,7 +7,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from onnx_ops.cli.common import FAILED, Plugins, Provider, Wrt, about, complain, load_plugins, say
+from onnx_ops.cli.common import (
+    FAILED,
+    Native,
+    Plugins,
+    Provider,
+    Wrt,
+    about,
+    complain,
+    load_plugins,
+    say,
+)
 from onnx_ops.cli.data_options import Data, DataLoss, DataOptions, ModelOrFolder, Threads
 from onnx_ops.cli.image_options import ImageOptions
 from onnx_ops.cli.ranks import Mpi, communicator, division_of, on_every_rank, say_division
@@ -138,6 +148,7 @@ def train(
     precision: Precision = "float32",
     provider: Provider = "cpu",
     threads: Threads = None,
+    native: Native = True,
     mpi: Mpi = False,
     plugins: Plugins = None,
 ) -> None:
@@ -189,6 +200,7 @@ def train(
             precision=precision,
             provider=provider,
             threads=threads,
+            native=native,
             comm=communicator(mpi),
             **settings,
         )

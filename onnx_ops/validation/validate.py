@@ -174,6 +174,7 @@ class _Validation:
         if case.expected:
             yield parity.check_expected(case)
         yield from _against_numpy(tested, case, self.announce)
+        yield from parity.check_native(tested, case)
         if self.provider != "cpu":
             yield cuda.check_placement(tested, case, self.provider)
             yield parity.check_cuda(tested, case, self.provider)
@@ -211,6 +212,7 @@ class _Validation:
         checks = [
             check_finite(derived, case),
             *_against_numpy(derived, case, self.announce, self.tested),
+            *parity.check_native(derived, case),
         ]
         for check in checks:
             if check.name == "gradients":

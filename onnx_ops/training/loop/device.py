@@ -22,11 +22,12 @@ Values = dict[str, ort.OrtValue]
 
 @dataclass(frozen=True)
 class Device:
-    """`name` is a provider's. `threads` and `tf32` are as for `runtime.session`."""
+    """`name` is a provider's. The others are as for `runtime.session`."""
 
     name: str
     threads: int | None
     tf32: bool | None = None
+    native: bool = True
     _process: int = field(default_factory=os.getpid)
 
     def turn(self) -> AbstractContextManager[object]:
@@ -69,14 +70,17 @@ class Session:
     def started(self) -> ort.InferenceSession:
         if self._session is None:
             options = runtime.session_options(self._device.threads)
-            # A pattern is kept for each shape of batch, so memory would grow with their number.
-            options.enable_mem_pattern = False
             # Sessions take turns, and one's idle threads must not spin while another works.
             options.add_session_config_entry("session.force_spinning_stop", "1")
             with collector_paused():
                 model = self._build()
                 self._session = runtime.open_session(
-                    model, self._device.name, options, checked=True, tf32=self._device.tf32
+                    model,
+                    self._device.name,
+                    options,
+                    checked=True,
+                    native=self._device.native,
+                    tf32=self._device.tf32,
                 )
             _STARTED.add(self)
         return self._session

@@ -30,12 +30,18 @@ def mean_scores(sums: Iterable[Mapping[str, Any]], objective: Objective) -> dict
 
 
 def evaluate(
-    forward: ForwardGraph, batches: Iterable[Batch], provider: str, threads: int | None
+    forward: ForwardGraph,
+    batches: Iterable[Batch],
+    provider: str,
+    threads: int | None,
+    native: bool = True,
 ) -> dict[str, float]:
     """As `Trainer.evaluate`, but the model needs neither weights to train nor a gradient."""
     inputs, outputs = forward.inputs(), TrainingGraph(forward, {}, {}, {}).scores({})
     options, wanted = runtime.session_options(threads), forward.batch_format(inputs)
-    session = runtime.open_session(forward.build(inputs, outputs), provider, options, checked=True)
+    session = runtime.open_session(
+        forward.build(inputs, outputs), provider, options, checked=True, native=native
+    )
 
     def run(batch: Batch) -> dict[str, Any]:
         feeds = wanted.conformed(batch, "the batch")

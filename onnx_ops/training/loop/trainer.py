@@ -67,6 +67,7 @@ class Trainer:
         recompute: Whether the backward pass computes activations again, which saves memory.
         precision: "int8" makes a step's frozen matrix products faster, and approximate.
         tf32: Whether CUDA may multiply float32 with 10 bits of precision. See `session`.
+        native: Whether the CPU uses the native kernels, where they are built.
         comm: An mpi4py communicator. Its ranks all make the same calls, each with its own shard
             of a batch, and train as one process would on the joined batch. Only rank 0 writes.
 
@@ -99,6 +100,7 @@ class Trainer:
         recompute: bool = False,
         precision: str = "float32",
         tf32: bool | None = None,
+        native: bool = True,
         comm: "MPI.Intracomm | None" = None,
     ) -> None:
         self.lr = lr
@@ -112,7 +114,7 @@ class Trainer:
             require_count("accumulate", accumulate)
             self._accumulate = int(accumulate)
             threads = self._team.claim_share(runtime.provider_name(provider), threads)
-            self._device = Device(runtime.device(provider), threads, tf32)
+            self._device = Device(runtime.device(provider), threads, tf32, native)
             arguments = Preparation(loss, of, wrt, update_batch_norm, lora, recompute, precision)
             with collector_paused(), self._device.turn():
                 self._sources = model if isinstance(model, Sources) else Sources(model)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from onnx_ops.graph.files.checks import label
+from onnx_ops.native.loader import library_for
 from onnx_ops.validation.checks.differences import (
     FLOAT16,
     FLOAT32,
@@ -26,6 +27,7 @@ from onnx_ops.validation.checks.differences import (
 from onnx_ops.validation.checks.differentiated import DifferentiatedFunction
 from onnx_ops.validation.model_under_test import Arrays, Case, ModelUnderTest
 from onnx_ops.validation.process.sandbox import RunError
+from onnx_ops.validation.process.worker import NATIVE
 from onnx_ops.validation.reference import Evaluator, NoReference
 from onnx_ops.validation.reference.kernels import widen
 from onnx_ops.validation.reference.rounding import Unrounded, rounds_inside
@@ -48,6 +50,14 @@ def check_cuda(tested: ModelUnderTest, case: Case, provider: str) -> Check:
     on_device = replace(case, outputs=tested.run(case.feeds, provider))
     about = Check("webgpu" if provider == "webgpu" else "cuda", "passed", "the CPU")
     return _compare(tested, on_device, case.outputs, about, provider)
+
+
+def check_native(tested: ModelUnderTest, case: Case) -> Iterator[Check]:
+    """`case` holds the plain graph's outputs. There is no check where no kernel would run."""
+    if library_for(tested.model) is not None:
+        with_kernels = replace(case, outputs=tested.run(case.feeds, NATIVE))
+        about = Check("native", "passed", "the plain graph's")
+        yield _compare(tested, with_kernels, case.outputs, about, NATIVE)
 
 
 def check_expected(case: Case) -> Check:

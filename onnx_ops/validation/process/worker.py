@@ -14,6 +14,9 @@ import onnxruntime as ort
 from onnx_ops import runtime
 from onnx_ops.errors import OnnxOpsError
 
+# In place of a provider: the CPU with the native kernels, which "cpu" here is without.
+NATIVE = "native"
+
 
 @dataclass(frozen=True)
 class Target:
@@ -49,7 +52,11 @@ class Service:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         if target.profile is not None:
             options.enable_profiling, options.profile_file_prefix = True, target.profile
-        self._session = runtime.open_session(target.path, target.provider, options, tf32=False)
+        native = target.provider == NATIVE
+        provider = "cpu" if native else target.provider
+        self._session = runtime.open_session(
+            target.path, provider, options, native=native, tf32=False
+        )
         self._target = target
 
     def run(self, feeds: dict[str, Any]) -> dict[str, Any]:
