@@ -8,6 +8,8 @@ from onnx_ops import autodiff, graph, ops
 from tests.family.running import assert_same, compiled
 from tests.ops.helpers import run_model
 
+pytestmark = pytest.mark.usefixtures("both_paths")
+
 DIFFERENTIABLE = [
     *("gru", "sequence_conv", "sequence_expand_as", "sequence_pad", "sequence_pool"),
     *("sequence_reverse", "sequence_softmax"),

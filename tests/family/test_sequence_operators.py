@@ -7,6 +7,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from onnx_ops import GraphError, InputError, export_op, ops
 from tests.family.running import assert_same, reference, run_operator
 
+pytestmark = pytest.mark.usefixtures("both_paths")
+
 POOL_TYPES = ["average", "sum", "sqrt", "max", "first", "last"]
 VARIANTS = [
     *(("sequence_pool", {"pool_type": name, "pad_value": 0.1}) for name in POOL_TYPES),

@@ -12,8 +12,8 @@ import onnx_ops
 from onnx_ops.ops.framework.python_op import PYTHON_DOMAIN
 
 VECTORS = Path(__file__).parent / "vectors"
-# tests/ops/conftest.py sets this from --provider.
-SETTINGS = {"provider": "cpu"}
+# tests/ops/conftest.py sets these, from --provider and for tests that use the fixture `both_paths`.
+SETTINGS = {"provider": "cpu", "native": False}
 
 
 def run_model(model, feeds):
@@ -21,10 +21,10 @@ def run_model(model, feeds):
 
 
 def open_session(model):
-    """A plain InferenceSession, unless the model has Python ops or the tests run on CUDA."""
-    provider = SETTINGS["provider"]
-    if provider != "cpu" or any(x.domain == PYTHON_DOMAIN for x in model.opset_import):
-        return onnx_ops.session(model, provider, threads=1)
+    """A plain InferenceSession, but for Python ops, another provider or the native kernels."""
+    provider, native = SETTINGS["provider"], SETTINGS["native"]
+    if native or provider != "cpu" or any(x.domain == PYTHON_DOMAIN for x in model.opset_import):
+        return onnx_ops.session(model, provider, threads=1, native=native)
     options = ort.SessionOptions()
     options.intra_op_num_threads = 1
     options.log_severity_level = 4
@@ -41,17 +41,21 @@ def run(name, inputs, *, cotangent=None, impl="graph", **attrs):
     kinds = tuple((key, np.asarray(x).dtype.name, np.ndim(x)) for key, x in inputs.items())
     operator = onnx_ops.ops.OPERATORS[name]
     settings = tuple(operator.check_attrs(attrs).items())
-    session = _session(operator, kinds, cotangent is not None, impl, settings)
+    session = _session(operator, kinds, cotangent is not None, impl, settings, SETTINGS["native"])
     seed = {} if cotangent is None else {f"{operator.outputs[0].name}_grad": cotangent}
     return run_session(session, inputs | seed)
 
 
 @cache
-def _session(operator, kinds, grad, impl, attrs):
+def _session(operator, kinds, grad, impl, attrs, native):
+    return open_session(_model(operator, kinds, grad, impl, attrs))
+
+
+@cache
+def _model(operator, kinds, grad, impl, attrs):
     # Examples of size 1, so that a size that was baked into the file would show.
     examples = {name: np.zeros([1] * rank, dtype) for name, dtype, rank in kinds}
-    model = onnx_ops.export_op(operator.name, examples, grad=grad, impl=impl, **dict(attrs))
-    return open_session(model)
+    return onnx_ops.export_op(operator.name, examples, grad=grad, impl=impl, **dict(attrs))
 
 
 def assert_close(actual, expected, tolerance=None):

@@ -80,6 +80,7 @@ FAULTS = [
 ]
 
 
+@pytest.mark.usefixtures("both_paths")
 @pytest.mark.parametrize("impl", ["graph", "python"])
 @pytest.mark.parametrize(("name", "change", "cause"), FAULTS)
 def test_a_bad_value_is_named(name, change, cause, impl):

@@ -6,6 +6,8 @@ import pytest
 from onnx_ops import export_op, ops
 from tests.ops.helpers import assert_all_close, assert_close, run, run_model
 
+pytestmark = pytest.mark.usefixtures("both_paths")
+
 
 def agrees(operator, inputs, **attrs):
     outputs = operator.reference(inputs, **attrs)

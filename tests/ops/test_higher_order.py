@@ -7,6 +7,8 @@ import onnx_ops
 from onnx_ops import GradientError, export_op, graph, ops
 from tests.ops.helpers import central_difference, open_session, run_model, run_session
 
+pytestmark = pytest.mark.usefixtures("both_paths")
+
 
 def assert_gradient_is_right(model, feeds, of, wrt):
     rng, session = np.random.default_rng(0), open_session(model)

@@ -8,6 +8,8 @@ from onnx_ops import graph, ops
 from onnx_ops.ops.ctc import warpctc_linear
 from tests.ops.helpers import assert_all_close, assert_close, paddle_cases, run, run_model
 
+pytestmark = pytest.mark.usefixtures("both_paths")
+
 # The two ways in which the graph sums posteriors by class.
 CLASS_COUNTS = [7, 150]
 
