@@ -6,21 +6,26 @@ import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 
 import onnx_ops
-from benchmarks.harness import OURS, THREADS, TORCH, Case, Run, ort_run
+from benchmarks import limits
+from benchmarks.harness import OURS, THREADS, TORCH, Case, Limit, Run, native, ort_run, shared_file
 from tests.corpus import model_path
 
 Feeds = dict[str, np.ndarray]
-LIBRARIES = [
-    "onnx_ops.training.loop.trainer",
-    "torch._dynamo",
-    "transformers.models.bert.modeling_bert",
-    "transformers.models.resnet.modeling_resnet",
-]
+LIBRARIES = {
+    OURS: ["onnx_ops.training.loop.trainer"],
+    TORCH: [
+        "torch._dynamo",
+        "transformers.models.bert.modeling_bert",
+        "transformers.models.resnet.modeling_resnet",
+    ],
+}
 
 
 def noise(*shape: int) -> np.ndarray:
@@ -75,8 +80,9 @@ def torch_forward(name: str, feeds: Feeds) -> tuple[Callable, dict]:
     return forward, dict(module.named_parameters())
 
 
-def position(model: onnx.ModelProto, weight: str) -> int:
-    return next(i for i, x in enumerate(model.graph.output) if x.name.endswith(f"{weight}_grad"))
+def interface(path: Path) -> tuple[list[str], list[str]]:
+    graph = ir.load(path).graph
+    return [x.name for x in graph.inputs], [x.name for x in graph.outputs]
 
 
 @dataclass(frozen=True)
@@ -88,9 +94,10 @@ class Workload:
     first_weight: str  # its gradient has passed every layer, and keeps its form in the export
 
     def our_gradients(self) -> Run:
-        model = onnx_ops.gradient(model_path(self.model))
-        run = ort_run(model, {**self.feeds, model.graph.input[-1].name: noise(*self.output_shape)})
-        index = position(model, self.first_weight)
+        file = shared_file(self.model, partial(onnx_ops.gradient, model_path(self.model)))
+        inputs, outputs = interface(file)
+        run = ort_run(file, {**self.feeds, inputs[-1]: noise(*self.output_shape)})
+        index = next(i for i, x in enumerate(outputs) if x.endswith(f"{self.first_weight}_grad"))
         return lambda: [run()[index]]
 
     def torch_gradients(self) -> Run:
@@ -102,7 +109,9 @@ class Workload:
         return lambda: [torch.autograd.grad(forward(), list(weights.values()), cotangent)[index]]
 
     def our_step(self) -> Run:
-        trainer = onnx_ops.Trainer(model_path(self.model), loss="mse", lr=1e-5, threads=THREADS)
+        trainer = onnx_ops.Trainer(
+            model_path(self.model), loss="mse", lr=1e-5, threads=THREADS, native=native.get()
+        )
         batch = {**self.feeds, "targets": noise(*self.output_shape)}
         return lambda: [trainer.step(batch)]
 
@@ -122,10 +131,13 @@ class Workload:
 
         return step
 
-    def gradients(self, target: float = 1) -> Case:
+    def limit(self) -> Limit:
+        return limits.products(limits.gradient_operations(model_path(self.model), self.feeds))
+
+    def gradients(self, target: float) -> Case:
         sides = {OURS: self.our_gradients, TORCH: self.torch_gradients}
         # In float32, a few ReLUs of a deep network fall on the other side of their kink.
-        return Case(f"gradients of {self.title}", target, sides, tolerance=1e-2, imports=LIBRARIES)
+        return Case(f"gradients of {self.title}", target, sides, 1e-2, LIBRARIES, self.limit)
 
     def step(self) -> Case:
         return Case(
@@ -133,6 +145,7 @@ class Workload:
             1,
             {OURS: self.our_step, TORCH: self.torch_step},
             imports=LIBRARIES,
+            limit=self.limit,
         )
 
 
@@ -145,7 +158,7 @@ def recurrent_case(kind: str, hidden: int, target: float) -> Case:
         torch.manual_seed(0)
         return getattr(torch.nn, kind)(hidden, hidden)
 
-    def ours() -> Run:
+    def exported() -> onnx.ModelProto:
         import torch
 
         file = io.BytesIO()
@@ -160,9 +173,15 @@ def recurrent_case(kind: str, hidden: int, target: float) -> Case:
                 dynamo=False,
             )
         forward = onnx.load_from_string(file.getvalue())
-        model = onnx_ops.gradient(forward, wrt=["x", *onnx_ops.parameters(forward)])
-        run = ort_run(model, {"x": x, "y_grad": cotangent})
-        return lambda: [run()[len(forward.graph.output)]]
+        return onnx_ops.gradient(forward, wrt=["x", *onnx_ops.parameters(forward)])
+
+    def ours() -> Run:
+        file = shared_file(f"{kind}{hidden}", exported)
+        run, index = (
+            ort_run(file, {"x": x, "y_grad": cotangent}),
+            interface(file)[1].index("x_grad"),
+        )
+        return lambda: [run()[index]]
 
     def theirs() -> Run:
         import torch
@@ -171,7 +190,9 @@ def recurrent_case(kind: str, hidden: int, target: float) -> Case:
         leaves, seed = [given, *layer.parameters()], torch.from_numpy(cotangent)
         return lambda: torch.autograd.grad(layer(given)[0], leaves, seed)[:1]
 
-    return Case(f"{kind} T 100, B 32, hidden {hidden}", target, {OURS: ours, TORCH: theirs})
+    limit = partial(limits.products, 12 * x.size * hidden * {"GRU": 3, "LSTM": 4}[kind])
+    title = f"{kind} T 100, B 32, hidden {hidden}"
+    return Case(title, target, {OURS: ours, TORCH: theirs}, imports={OURS: []}, limit=limit)
 
 
 speech = {"spectrogram": noise(16, 40, 300), "lengths": uneven(16, 300)}
@@ -185,17 +206,22 @@ MINILM = Workload(
 RESNET = Workload(
     "resnet50", "ResNet-50 4x224x224", photos, (4, 1000), "embedder.convolution.weight"
 )
+DEEPSPEECH = Workload("deepspeech2", "DeepSpeech2 16x300", speech, (16, 150, 29), "conv.0.weight")
+CRNN = Workload(
+    "crnn", "CRNN 32x1x32x100", {"image": noise(32, 1, 32, 100)}, (26, 32, 37), "cnn.0.weight"
+)
+CONFORMER = Workload("conformer", "Conformer 16x200", features, (16, 200, 29), "embed.bias")
 
 CASES = [
-    *(recurrent_case("GRU", hidden, 1.7) for hidden in (128, 512)),
-    *(recurrent_case("LSTM", hidden, 1) for hidden in (128, 512)),
-    Workload("deepspeech2", "DeepSpeech2 16x300", speech, (16, 150, 29), "conv.0.weight").gradients(
-        1.5
-    ),
-    Workload(
-        "crnn", "CRNN 32x1x32x100", {"image": noise(32, 1, 32, 100)}, (26, 32, 37), "cnn.0.weight"
-    ).gradients(),
-    Workload("conformer", "Conformer 16x200", features, (16, 200, 29), "embed.bias").gradients(),
-    *(workload.gradients() for workload in (PPOCR, MINILM, RESNET)),
+    recurrent_case("GRU", 128, 3),
+    recurrent_case("GRU", 512, 1.4),
+    recurrent_case("LSTM", 128, 1.5),
+    recurrent_case("LSTM", 512, 1.1),
+    DEEPSPEECH.gradients(4),
+    CRNN.gradients(1.4),
+    CONFORMER.gradients(1.8),
+    PPOCR.gradients(2.2),
+    MINILM.gradients(1.5),
+    RESNET.gradients(1.3),
     *(workload.step() for workload in (PPOCR, MINILM, RESNET)),
 ]

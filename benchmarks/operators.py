@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 import onnx_ops
-from benchmarks.harness import OURS, TORCH, Case, Run, ort_run
+from benchmarks import limits, paddle_peer
+from benchmarks.harness import OURS, THREADS, TORCH, Case, Limit, Run, ort_run
 
 Arrays = Mapping[str, np.ndarray]
 ROWS = 100_000
@@ -54,26 +55,44 @@ def case(
     in_torch: Callable[..., Any],
     peers: Mapping[str, Callable[[Arrays, np.ndarray], Run]] | None = None,
     attrs: Mapping[str, Any] | None = None,
+    *,
+    operations: int | None = None,
+    share_read: float | None = 1,
 ) -> Case:
+    """Its limit is that of the `operations` in its products, if it has any.
+
+    Otherwise it is one pass over the output, the cotangent, the first input's gradient, and the
+    `share_read` of that input. `None` stands for work that memory does not limit.
+    """
     operator = onnx_ops.ops.OPERATORS[name]
     main = operator.outputs[0].name
 
     def side(prepare: Callable[[Arrays, np.ndarray], Run]) -> Run:
-        inputs = make_inputs()
-        return prepare(inputs, normal(*output_shape(), seed=9))
+        return prepare(*arguments())
 
     @cache
-    def output_shape() -> tuple[int, ...]:
+    def arguments() -> tuple[Arrays, np.ndarray]:
         inputs = make_inputs()
-        return np.shape(ort_run(onnx_ops.export_op(name, inputs, **(attrs or {})), inputs)()[0])
+        output = ort_run(onnx_ops.export_op(name, inputs, **(attrs or {})), inputs)()[0]
+        return inputs, normal(*np.shape(output), seed=9)
 
+    def limit() -> Limit:
+        if operations is not None:
+            return limits.products(operations)
+        inputs, cotangent = arguments()
+        first = inputs[operator.values[0].name]
+        return limits.memory((1 + share_read) * first.nbytes + 2 * cotangent.nbytes)
+
+    if peers is None and name in paddle_peer.OPERATORS:
+        peers = {"Paddle": partial(paddle_peer.paddle_run, name, THREADS)}
     compared = [main, *(f"{slot.name}_grad" for slot in operator.values)]
     sides = {
         OURS: partial(ours, name, compared=compared, **(attrs or {})),
         TORCH: partial(with_autograd, in_torch),
         **(peers or {}),
     }
-    return Case(title, target, {key: partial(side, prepare) for key, prepare in sides.items()})
+    prepared = {key: partial(side, prepare) for key, prepare in sides.items()}
+    return Case(title, target, prepared, limit=None if share_read is None else limit)
 
 
 def ctc_inputs(steps: int, batch: int, classes: int, longest: int, spread: float = 1) -> Arrays:
@@ -125,26 +144,15 @@ def optax_ctc(inputs: Arrays, cotangent: np.ndarray) -> Run:
     return run
 
 
-def paddle_ctc(inputs: Arrays, cotangent: np.ndarray) -> Run:
-    import paddle
-
-    logits, g = paddle.to_tensor(inputs["logits"], stop_gradient=False), paddle.to_tensor(cotangent)
-    labels = paddle.to_tensor(inputs["labels"].astype(np.int32))
-    lengths = [paddle.to_tensor(inputs[name]) for name in ("logits_lengths", "label_lengths")]
-
-    def run() -> list[object]:
-        loss = paddle.nn.functional.ctc_loss(logits, labels, *lengths, reduction="none")
-        return [loss.detach(), *paddle.grad(loss, logits, g.reshape(loss.shape))]
-
-    return run
-
-
 def ctc_case(target: float, *sizes: int, spread: float = 1) -> Case:
     title = f"CTC {sizes}" + (f", logits x {spread:g}" if spread != 1 else "")
     inputs = partial(ctc_inputs, *sizes, spread=spread)
     # Paddle clamps, and optax's log 0 is -1e5: neither is exact on such logits.
-    peers = {"optax": optax_ctc, "Paddle": paddle_ctc} if spread == 1 else {}
-    return case(title, target, "warpctc", inputs, torch_ctc, peers)
+    in_paddle = partial(paddle_peer.paddle_run, "warpctc", THREADS)
+    peers = {"optax": optax_ctc, "Paddle": in_paddle} if spread == 1 else {}
+    # Three quarters of the frames count. With few classes, the recursions take the time.
+    share = 0.75 if sizes[2] > 1000 else None
+    return case(title, target, "warpctc", inputs, torch_ctc, peers, share_read=share)
 
 
 def gru_unit_inputs(batch: int, size: int) -> Arrays:
@@ -206,27 +214,28 @@ def torch_expand(x: Any, ref_offsets: Any, x_offsets: Any = None) -> Any:
 
 
 CASES = [
-    ctc_case(2.5, 150, 32, 28, 40),
-    ctc_case(5, 150, 32, 5000, 20),
-    ctc_case(5, 40, 64, 6625, 15),
-    ctc_case(3, 800, 16, 32, 200),
-    ctc_case(0.7, 150, 1, 28, 40),
-    # Confident and wrong, which takes the log-domain path.
-    ctc_case(1, 800, 16, 32, 200, spread=20),
+    ctc_case(8, 150, 32, 28, 40),
+    ctc_case(8, 150, 32, 5000, 20),
+    ctc_case(8, 40, 64, 6625, 15),
+    ctc_case(8, 800, 16, 32, 200),
+    ctc_case(6, 150, 1, 28, 40),
+    # Confident and wrong, which takes a plain graph to its slower log domain.
+    ctc_case(8, 800, 16, 32, 200, spread=20),
     *(
         case(
             f"gru_unit {batch} x {size}",
-            1,
+            target,
             "gru_unit",
             partial(gru_unit_inputs, batch, size),
             torch_gru_unit,
+            operations=18 * batch * size**2,
         )
-        for batch, size in [(32, 128), (64, 512)]
+        for batch, size, target in [(32, 128, 2), (64, 512, 1.4)]
     ),
     *(
         case(
             f"log_softmax {rows} x {width}",
-            1,
+            1.3,
             "log_softmax",
             lambda rows=rows, width=width: {"x": normal(rows, width)},
             lambda x: x.log_softmax(-1),
@@ -234,7 +243,14 @@ CASES = [
         for rows, width in [(ROWS, 32), (1024, 5000)]
     ),
     *(
-        case(f"{title} 100,000 x {width}", 1, name, partial(inputs, width), in_torch)
+        case(
+            f"{title} 100,000 x {width}",
+            1.5,
+            name,
+            partial(inputs, width),
+            in_torch,
+            share_read=0.5 if name == "sequence_unpad" else 1,
+        )
         for title, name, inputs, in_torch in [
             ("sequence_unpad", "sequence_unpad", unpad_inputs, torch_unpad),
             ("sequence_expand of rows", "sequence_expand", expand_rows_inputs, torch_expand),

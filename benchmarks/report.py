@@ -1,54 +1,113 @@
-"""The table and the chart of docs/performance.md."""
+"""The tables and the chart of docs/performance.md."""
 
+import platform
+import re
+import statistics
 from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks.harness import OURS, TORCH
+from benchmarks.harness import OURS, PLAIN, TORCH, speedup
 
+PAGE = Path(__file__).parents[1] / "docs/performance.md"
+LIMITS = ("memory", "products")
 HEADER = (
-    "| Work | Ours, ms | PyTorch, ms | Times as fast | Target | Other peers "
-    "| Peak MB, ours / PyTorch |\n|---|--:|--:|--:|--:|---|--:|"
+    "| Work | PyTorch, ms | Native, ms | Native | Plain | Target | Limit | Native, beside others |"
+    "\n|---|--:|--:|--:|--:|--:|--:|---|"
 )
+MEMORY_HEADER = "| Work | Native, MB | Plain, MB | PyTorch, MB |\n|---|--:|--:|--:|"
+# A missed target is excused if our time is within this factor of the limit's.
+NEAR_LIMIT = 1.2
 
 
 @dataclass(frozen=True)
 class Row:
+    """`times` are each side's seconds, round by round. `megabytes` may be empty."""
+
     name: str
     target: float
-    seconds: dict[str, float]
-    ratios: dict[str, float]
+    times: dict[str, list[float]]
     megabytes: dict[str, float]
 
+    def ratio(self, side: str = OURS) -> float:
+        return speedup(self.times, TORCH, side)
+
     @property
-    def met(self) -> bool:
-        return self.ratios[TORCH] >= self.target
+    def limit(self) -> str | None:
+        return next((kind for kind in LIMITS if kind in self.times), None)
+
+    @property
+    def verdict(self) -> str:
+        if self.ratio() >= self.target:
+            return ""
+        is_near = self.limit and speedup(self.times, OURS, self.limit) <= NEAR_LIMIT
+        return " (at the limit)" if is_near else " (missed)"
 
     def as_markdown(self) -> str:
-        cells = [
+        peers = [side for side in self.times if side not in (OURS, PLAIN, TORCH, *LIMITS)]
+        return _line(
             self.name,
-            *(f"{self.seconds[side] * 1000:.4g}" for side in (OURS, TORCH)),
-            f"{self.ratios[TORCH]:.2f}" + ("" if self.met else " (missed)"),
-            f"{self.target:g}",
-            ", ".join(
-                f"{ratio:.2f} x {peer}" for peer, ratio in self.ratios.items() if peer != TORCH
-            ),
-            " / ".join(f"{peak:.0f}" for peak in self.megabytes.values()),
-        ]
-        return f"| {' | '.join(cells)} |"
+            *(f"{statistics.median(self.times[side]) * 1000:.4g}" for side in (TORCH, OURS)),
+            f"**{self.ratio():.2f}**",
+            f"{self.ratio(PLAIN):.2f}",
+            f"{self.target:g}{self.verdict}",
+            f"{self.ratio(self.limit):.2f}, {self.limit}" if self.limit else "",
+            ", ".join(f"{speedup(self.times, peer):.1f} x {peer}" for peer in peers),
+        )
+
+    def memory_as_markdown(self) -> str:
+        return _line(self.name, *(f"{self.megabytes[side]:.0f}" for side in (OURS, PLAIN, TORCH)))
+
+
+def _line(*cells: str) -> str:
+    return f"| {' | '.join(cells)} |"
+
+
+def memory_table(rows: list[Row]) -> str:
+    return "\n".join([MEMORY_HEADER, *(row.memory_as_markdown() for row in rows if row.megabytes)])
+
+
+def machine(instructions: str) -> str:
+    """A sentence on what the figures were measured with. It needs Linux."""
+    facts = dict(re.findall(r"^(.+?)\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
+    cpu = facts.get("model name", platform.machine())
+    family = f" of family {facts['cpu family']}" if "cpu family" in facts else ""
+    return (
+        f"Measured on two threads of an {cpu}{family}, with the `{instructions}` kernels,\n"
+        f"onnxruntime {version('onnxruntime')} and PyTorch {version('torch')}."
+    )
+
+
+def write_page(rows: list[Row], instructions: str) -> None:
+    """Replace what stands between the page's marks, and draw its chart."""
+    parts = {
+        "machine": machine(instructions),
+        "speed": "\n".join([HEADER, *(row.as_markdown() for row in rows)]),
+        "memory": memory_table(rows),
+    }
+    text = PAGE.read_text("utf-8")
+    for name, part in parts.items():
+        before, start, rest = text.partition(f"<!-- {name} -->\n")
+        text = f"{before}{start}{part}\n{rest[rest.index(f'<!-- end of {name} -->') :]}"
+    PAGE.write_text(text, "utf-8")
+    draw(rows, PAGE.with_suffix(".png"))
 
 
 def draw(rows: list[Row], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(9, 1 + 0.27 * len(rows)), layout="constrained")
+    figure = Figure(figsize=(9, 1.2 + 0.27 * len(rows)), layout="constrained")
     axes = figure.subplots()
-    names, ratios = [row.name for row in rows], [row.ratios[TORCH] for row in rows]
-    colours = ["tab:blue" if row.met else "tab:orange" for row in rows]
-    axes.barh(names, [ratio - 1 for ratio in ratios], left=1, color=colours)
-    axes.scatter([row.target for row in rows], names, marker="|", color="black", zorder=3)
+    names = [row.name for row in rows]
+    axes.barh(names, [row.ratio() - 1 for row in rows], left=1, label="native kernels")
+    plain, targets = [row.ratio(PLAIN) for row in rows], [row.target for row in rows]
+    axes.scatter(plain, names, s=16, color="tab:orange", zorder=3, label="plain graph")
+    axes.scatter(targets, names, marker="|", color="black", zorder=3, label="target")
+    axes.axvline(1, color="grey", linewidth=0.8)
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:g}")
-    axes.set_xlabel("times as fast as PyTorch (|: target; orange: target missed)")
+    axes.set_xlabel("times as fast as PyTorch")
     axes.invert_yaxis()
     axes.margins(y=0.01)
+    axes.legend(loc="lower right")
     figure.savefig(path, dpi=90)
