@@ -32,6 +32,7 @@ def run_model(
     dims: Mapping[str, int] | None = None,
     provider: str = "cpu",
     threads: int | None = None,
+    native: bool = True,
 ) -> Case:
     """The inputs, and the outputs on them. `tensors` are inner values to return as well."""
     loaded = load(model)
@@ -44,7 +45,7 @@ def run_model(
         if others:
             raise InputError("it holds several sets of inputs", node=str(inputs), remedy="Name one")
     loaded.graph.outputs.extend(added)
-    session = runtime.session(loaded if added else model, provider, threads)
+    session = runtime.session(loaded if added else model, provider, threads, native=native)
     case.outputs = outputs_of(session, case.feeds, f"it does not run on {case.label}")
     return case
 

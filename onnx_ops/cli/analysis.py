@@ -12,6 +12,7 @@ from onnx_ops.cli.common import (
     AsJson,
     Dims,
     Model,
+    Native,
     Plugins,
     Provider,
     about,
@@ -47,6 +48,7 @@ def run(
     dim: Dims = None,
     provider: Provider = "cpu",
     threads: Annotated[int | None, typer.Option(min=1, help="Default: one for each core.")] = None,
+    native: Native = True,
     plugins: Plugins = None,
 ) -> None:
     """Run a model once, and describe or save its outputs."""
@@ -58,7 +60,9 @@ def run(
         refuse_overwrite(output, model, inputs, *plugins or ())
     with about(model):
         options: dict[str, Any] = {"dims": chosen_sizes(dim), "provider": provider}
-        case = run_model(model, inputs, tensors=tensor or (), threads=threads, **options)
+        case = run_model(
+            model, inputs, tensors=tensor or (), threads=threads, native=native, **options
+        )
     arrays = dict(plain_arrays(case.outputs))
     say(f"Inputs: {case.label}" + (f", without {', '.join(case.spare)}" if case.spare else ""))
     rows = [(name, x.dtype, list(x.shape), _values(x)) for name, x in arrays.items()]
