@@ -87,7 +87,11 @@ def test_lora_learns_and_the_saved_file_keeps_the_loss(converted, form, tmp_path
     assert interface(saved) == interface(original)
     assert saved == trainer.to_proto()
     before, after = stored(original), stored(saved)
-    for name, value in before.items():
+    read = {name for node in saved.graph.node for name in node.input}
+    assert read >= after.keys()
+    assert all(before[name].ndim < 2 for name in before.keys() - after.keys())
+    for name in before.keys() & after.keys():
+        value = before[name]
         assert after[name].dtype == value.dtype
         assert value.dtype.itemsize > 1 or np.array_equal(after[name], value)
     if form in ("float32", "float16", "float16 throughout", "bfloat16"):

@@ -190,8 +190,9 @@ def test_ways_to_save_memory_change_no_update(file_of, form, monkeypatch):
     np.testing.assert_allclose(learnt(path, recompute=True), expected, atol=1e-6)
     monkeypatch.setattr(frozen, "_MOST_CONSTANT_BYTES", 0)
     monkeypatch.setattr(frozen, "_LEAST_ELEMENTS", 100)
-    monkeypatch.setattr("onnx_ops.autodiff.rules.quantisation._MOST_UNPACKED", 2500)
-    np.testing.assert_allclose(learnt(path), expected, atol=1e-6)
+    monkeypatch.setattr("onnx_ops.autodiff.packed_products._MOST_UNPACKED", 2500)
+    for native in (True, False):
+        np.testing.assert_allclose(learnt(path, native=native), expected, atol=1e-6)
 
 
 @pytest.mark.parametrize("form", ["int4", "fp32"])

@@ -4,18 +4,15 @@ The cotangent of quantised levels is a float32 gradient for each level, as if th
 """
 
 from onnx_ops.autodiff.broadcasting import unbroadcast
+from onnx_ops.autodiff.packed_products import packed_product
 from onnx_ops.autodiff.registry import Cotangents, Gradients, vjp
 from onnx_ops.autodiff.rules._pointwise import indicator
 from onnx_ops.autodiff.rules._routing import add_along, flat, same_operator
-from onnx_ops.autodiff.scheduling import after
 from onnx_ops.autodiff.walk import through_expansion, wanted
 from onnx_ops.graph import Node, Tensor, arange, full, op, reshape_like, zeros_like
 from onnx_ops.graph.levels import level_range, spread
-from onnx_ops.graph.reading.quantised_weights import PACKED_MATRICES, n_bits_matrix
+from onnx_ops.graph.reading.quantised_weights import PACKED_MATRICES
 from onnx_ops.graph.schemas import MICROSOFT
-
-# A larger matrix is unpacked in parts. A language model's head can be a quarter of its weights.
-_MOST_UNPACKED = 2**22
 
 
 def _summed_for_scale(node: Node, terms: Tensor) -> Tensor:
@@ -54,16 +51,9 @@ def dynamic_quantize(node: Node, cotangents: Cotangents) -> Gradients:
 
 
 @vjp(*PACKED_MATRICES, domain=MICROSOFT)
-def packed_product(node: Node, g: Tensor) -> Gradients:
+def product_with_packed_weight(node: Node, g: Tensor) -> Gradients:
     if any(map(wanted, node.inputs[1:])):
         return through_expansion(node, [g])
-    rows, step = node.attrs["N"], max(1, _MOST_UNPACKED // node.attrs["K"])
-    if node.op_type != "MatMulNBits" or rows <= step:
-        return g @ PACKED_MATRICES[node.op_type](node)
-    total = None
-    for start in range(0, rows, step):
-        part = range(start, min(start + step, rows))
-        timely = g if total is None else after(total, g)
-        term = timely[..., part.start : part.stop] @ n_bits_matrix(node, part)
-        total = term if total is None else total + term
-    return total
+    if node.op_type == "MatMulNBits":
+        return packed_product(node, g, transposed=False)
+    return g @ PACKED_MATRICES[node.op_type](node)

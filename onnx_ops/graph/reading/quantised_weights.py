@@ -32,12 +32,12 @@ def require_known(node: Node, attributes: str, inputs: int) -> None:
 
 
 def _blocks(
-    data: Tensor, scales: Tensor, zeros: Tensor | None, rows: range | None, **attrs: int
+    data: Tensor, scales: Tensor, zeros: Tensor | None, rows: Tensor | None, **attrs: int
 ) -> Tensor:
     """A GatherBlockQuantized of `rows`, or of all. It is the fastest kernel that unpacks."""
     sizes, axis = list(data.shape), attrs.get("gather_axis", 0)
-    picks = arange(data.size(axis)) if rows is None else arange(len(rows)) + rows.start
-    sizes[axis] = sizes[axis] if rows is None else len(rows)
+    picks = arange(data.size(axis)) if rows is None else rows
+    sizes[axis] = sizes[axis] if rows is None else rows.shape[0]
     if data.dtype == np.uint8 and isinstance(sizes[-1], int):
         sizes[-1] *= 8 // attrs.get("bits", 4)
     inputs: list[Tensor | None] = [data, picks, scales]
@@ -61,8 +61,8 @@ def gathered_table(node: Node) -> Tensor:
     return levels * op.Gather(scales, arange(levels.size(axis)) // block, axis=axis)
 
 
-def n_bits_matrix(node: Node, part: range | None = None) -> Tensor:
-    """The [N, K] weight of a MatMulNBits, or that `part` of its rows."""
+def n_bits_matrix(node: Node, part: Tensor | None = None) -> Tensor:
+    """The [N, K] weight of a MatMulNBits, or the rows of it that `part` lists."""
     require_known(node, "K N bits block_size accuracy_level", 6)
     rows, columns, block = (node.attrs[name] for name in ("N", "K", "block_size"))
     packed, scales = node.operands[1:3]
@@ -79,7 +79,7 @@ def n_bits_matrix(node: Node, part: range | None = None) -> Tensor:
         return padded[:, :columns] if columns % block else padded
     # These rare forms are unpacked around the default zero point, and then shifted and scaled.
     levels = _blocks(packed, _ones_like(scales), None, part, **attrs)[:, :columns]
-    picked = slice(None) if part is None else slice(part.start, part.stop)
+    picked = slice(None) if part is None else part
     groups = arange(columns) // block if groups is None else groups[:columns]
     if zeros is not None:
         if not zeros.is_float:

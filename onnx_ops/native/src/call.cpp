@@ -122,6 +122,11 @@ const Index* Call::int64_values(std::string_view input) const {
   return values<Index>(input);
 }
 
+const uint8_t* Call::bytes(std::string_view input) const {
+  if (has(input) && find(input).type != ort::kUint8) fail_for(input, "must be uint8");
+  return values<uint8_t>(input);
+}
+
 std::vector<Index> Call::indices(std::string_view name) const {
   const Input& input = find(name);
   const Index count = count_of(input.shape);

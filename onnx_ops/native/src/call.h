@@ -58,6 +58,8 @@ class Call {
   }
   // For indices too many to copy. Fails for any other type.
   const Index* int64_values(std::string_view input) const;
+  // Null for an absent input. Fails for any type but uint8.
+  const uint8_t* bytes(std::string_view input) const;
   // An input of any integer type.
   std::vector<Index> indices(std::string_view input) const;
   // Fails unless they start at 0, never fall, and end at `rows`.

@@ -1,6 +1,6 @@
 """Add the nodes of adapters to the user's file, in operators that every opset spells alike."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 
 import numpy as np
@@ -44,7 +44,7 @@ class Splicer:
             for layer in adapter.layers:
                 assert layer.y is not None
                 added[self._name(layer.y)] = self._nodes(adapter, layer, names)
-        nodes = []
+        nodes, read_before = [], set(_inputs(self._graph))
         for node in self._graph.node:
             if (new := added.get(node.output[0] if node.output else "")) is None:
                 nodes.append(node)
@@ -55,7 +55,15 @@ class Splicer:
         ordered = onnx.GraphProto(node=nodes)
         self._graph.ClearField("node")
         self._graph.node.extend(ordered.node)
+        self._remove(read_before.difference(_inputs(self._graph)))
         return arrays
+
+    def _remove(self, unread: set[str]) -> None:
+        """onnxruntime warns of each scale that only a replaced node read."""
+        unread = unread.difference(x.name for x in self._graph.input)
+        for index in reversed(range(len(self._graph.initializer))):
+            if self._graph.initializer[index].name in unread:
+                del self._graph.initializer[index]
 
     def _name(self, tensor: Tensor) -> str:
         return str(tensor.name).removeprefix(self._prefix)
@@ -115,3 +123,11 @@ class Splicer:
             wish += "_"
         self._taken.add(wish)
         return wish
+
+
+def _inputs(graph: onnx.GraphProto) -> Iterator[str]:
+    yield from (output.name for output in graph.output)
+    for node in graph.node:
+        yield from node.input
+        for attr in node.attribute:
+            yield from _inputs(attr.g) if attr.HasField("g") else ()

@@ -9,15 +9,19 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 
+from onnx_ops.autodiff.fusion import fusing
+from onnx_ops.autodiff.packed_products import can_pack, packed_product
 from onnx_ops.autodiff.recomputation import computed_when_read, unpacked_weights
 from onnx_ops.graph.builder import input
 from onnx_ops.graph.files.precision import as_in_file
-from onnx_ops.graph.nodes import Tensor, ancestors, leaves, stored_shape
+from onnx_ops.graph.nodes import Node, Tensor, ancestors, leaves, stored_shape
+from onnx_ops.graph.scopes import setting
 from onnx_ops.graph.substitute import transform
 from onnx_ops.training.loop.device import Device, Values
 
 # Up to this total, the copies matter less than the time that they save: a tenth to a third.
 _MOST_CONSTANT_BYTES = 2**27
+_MOST_CONSTANT_BYTES_IF_PACKED = 2**24  # those lose less time, and none with our kernel
 _LEAST_ELEMENTS = 2**14
 
 
@@ -26,7 +30,9 @@ class FrozenWeights:
 
     def __init__(self, stored: Sequence[Tensor], device: Device) -> None:
         matrices = {x: data for x in stored if (data := _matrix_data(x)) is not None}
-        is_large = sum(data.nbytes for data in matrices.values()) > _MOST_CONSTANT_BYTES
+        total = sum(data.nbytes for data in matrices.values())
+        packed = sum(data.nbytes for data in matrices.values() if len(data.shape) == 3)
+        is_large = total > _MOST_CONSTANT_BYTES or packed > _MOST_CONSTANT_BYTES_IF_PACKED
         self._data, self._device = matrices if is_large else {}, device
         self.values: Values = {}
 
@@ -39,7 +45,18 @@ class FrozenWeights:
             return [], outputs
         inputs = [self._input(x) for x in read]
         real = {x: given.astype(x.dtype) for x, given in zip(read, inputs, strict=True)}
-        results = list(map(transform(outputs.values(), real), outputs.values()))
+        fed = set(real.values())
+
+        def unpacking_in_parts(node: Node) -> list[Tensor] | None:
+            """Unless its weight is a constant, onnxruntime's own kernel unpacks all of it."""
+            if node.op_type != "MatMulNBits" or node.operands[1] not in fed or not can_pack(node):
+                return None
+            y, bias = packed_product(node, node.input, transposed=True), node.optional(5)
+            return [y if bias is None else y + bias]
+
+        with setting(fusing, True):
+            copy = transform(outputs.values(), real, unpacking_in_parts)
+        results = list(map(copy, outputs.values()))
         results = computed_when_read(results, unpacked_weights(ancestors(results), inputs), batch)
         return inputs, dict(zip(outputs, results, strict=True))
 

@@ -1,0 +1,55 @@
+"""Products with the weight of a MatMulNBits that never hold much of it unpacked."""
+
+from dataclasses import replace
+
+from onnx_ops.autodiff.fusion import can_fuse, fused, fusing
+from onnx_ops.autodiff.scheduling import after
+from onnx_ops.graph.builder import op
+from onnx_ops.graph.helpers import arange
+from onnx_ops.graph.nodes import Node, Tensor
+from onnx_ops.graph.reading import fused as restatements
+from onnx_ops.graph.reading.quantised_weights import n_bits_matrix
+
+# A language model's head can be a quarter of its weights.
+_MOST_UNPACKED = 2**22
+
+
+def can_pack(node: Node) -> bool:
+    """Whether `packed_product` takes this MatMulNBits."""
+    return node.input.facts.shape is not None and restatements.lower(node, 1) is not None
+
+
+def packed_product(node: Node, x: Tensor, *, transposed: bool) -> Tensor:
+    """`x` times the [N, K] weight of `node`, or times its transpose, as `node` has it."""
+    matrix = n_bits_matrix(node)  # which refuses what it does not know
+    if not fusing.get() or x.facts.shape is None:
+        return x @ (matrix.transpose(1, 0) if transposed else matrix)
+    levels, scales, zeros = *node.operands[1:3], node.optional(3)
+    is_usual = node.optional(4) is None and (zeros is None or not zeros.is_float)
+    if not is_usual or not can_fuse(x, levels, scales):
+        return _in_parts(node, x, transposed)
+    rows, columns, block = (node.attrs[name] for name in ("N", "K", "block_size"))
+    bits, blocks = node.attr("bits", 4), -(-columns // block)
+    stored = [levels.reshape(rows, blocks, block * bits // 8), scales.reshape(rows, blocks)]
+    stored += [] if zeros is None else [zeros.reshape(rows, -(-blocks * bits // 8))]
+
+    def body(x: Tensor, *stored: Tensor) -> Tensor:
+        return _in_parts(replace(node, inputs=[x, *stored]), x, transposed)
+
+    attrs = {"K": columns, "bits": bits, "transposed": int(transposed)}
+    return fused("PackedProduct", body, x, *stored, **attrs)[0]
+
+
+def _in_parts(node: Node, x: Tensor, transposed: bool) -> Tensor:
+    """Each part of the weight is unpacked once the one before is used, and the first waits for x."""
+    rows, step = node.attrs["N"], max(1, _MOST_UNPACKED // node.attrs["K"])
+    results: list[Tensor] = []
+    for start in range(0, rows, step):
+        stop, last = min(start + step, rows), results[-1] if results else x
+        part = n_bits_matrix(node, after(last, arange(stop - start) + start))
+        if transposed:
+            results.append(x @ part.transpose(1, 0))
+        else:
+            term = (x if rows <= step else after(last, x)[..., start:stop]) @ part
+            results = [last + term if results else term]
+    return op.Concat(*results, axis=-1) if len(results) > 1 else results[0]
