@@ -127,7 +127,7 @@ def test_full_tuning_gives_back_the_same_kind_of_file(converted, form):
     assert {x.dtype for x in trainer.weights().values()} == {np.dtype(np.float32)}
     saved, reached = trainer.to_proto(), trainer.evaluate(BATCH)["loss"]
     assert reached < loss_of(path) / 2
-    assert loss_of(saved) == pytest.approx(reached, rel=0.02)
+    assert loss_of(saved) == pytest.approx(reached, rel=0.02 if form in HALF else 1e-3)
     assert saved.graph.node == original.graph.node
     before, after = stored(original), stored(saved)
     assert [x.dtype for x in after.values()] == [x.dtype for x in before.values()]

@@ -5,16 +5,22 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from onnx_ops.autodiff.registry import vjp
 from onnx_ops.graph.activity import is_level
+from onnx_ops.graph.builder import op
+from onnx_ops.graph.control import call
 from onnx_ops.graph.levels import spread
 from onnx_ops.graph.nodes import Node, Tensor, ancestors, constant, standard_outputs, stored_shape
 from onnx_ops.graph.reading.imported import Imported
+from onnx_ops.graph.reading.importer import OWN_DOMAIN
 from onnx_ops.graph.shapes.tensor_info import Array, TensorInfo
 from onnx_ops.graph.substitute import transform
 from onnx_ops.graph.weights.uses import Use, find_uses
 from onnx_ops.training.adapt.constants import lazy_data, value_of
 from onnx_ops.training.adapt.layers import readers_of
 from onnx_ops.training.weights.parameters import matches
+
+_ROUNDED = "rounded_bias"
 
 
 @dataclass(frozen=True)
@@ -71,8 +77,9 @@ def with_masters(model: Imported, wrt: Sequence[str] | None) -> tuple[Imported, 
             chosen = any(matches(pattern, str(levels.name), levels) for pattern in wrt)
         if chosen:
             master = masters[name] = Master(_master_weight(levels, found[0]), found[0])
-            if levels.dtype == np.int32:  # its steps are too fine to matter in training
-                replacements |= {node.output: master.weight for node in found}
+            if levels.dtype == np.int32:
+                rounded = _rounded(master.weight, spread(found[0], found[0].operands[1]))
+                replacements |= {node.output: rounded for node in found}
             else:
                 replacements[levels] = master.quantised(master.weight)
     if not masters:
@@ -81,6 +88,20 @@ def with_masters(model: Imported, wrt: Sequence[str] | None) -> tuple[Imported, 
     tensors = {n: x for n, x in mapped.tensors.items() if x is model.tensors[n] or x.data is None}
     tensors |= {name: master.weight for name, master in masters.items()}
     return replace(mapped, tensors=tensors), list(masters.values())
+
+
+def _rounded(bias: Tensor, step: Tensor) -> Tensor:
+    """A QuantizeLinear to int32 and back, which ONNX lacks."""
+
+    def body(bias: Tensor, step: Tensor) -> Tensor:
+        return op.Round(bias / step) * step
+
+    return call(body, [bias, step], name=_ROUNDED, domain=OWN_DOMAIN)[0]
+
+
+@vjp(_ROUNDED, domain=OWN_DOMAIN)
+def _straight_through(node: Node, g: Tensor) -> Tensor:
+    return g
 
 
 def _decodes_alone(levels: Tensor, readers: Sequence[Node]) -> bool:
