@@ -23,7 +23,8 @@ fusing: ContextVar[bool] = ContextVar("fusing", default=False)
 def can_fuse(*tensors: Tensor) -> bool:
     """Kernels exist for float32 values, int64 indices and packed levels, of known rank."""
     return fusing.get() and all(
-        x.facts.shape is not None and x.facts.dtype in (np.float32, np.int64, np.uint8) for x in tensors
+        x.facts.shape is not None and x.facts.dtype in (np.float32, np.int64, np.uint8)
+        for x in tensors
     )
 
 

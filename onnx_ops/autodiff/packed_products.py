@@ -41,7 +41,7 @@ def packed_product(node: Node, x: Tensor, *, transposed: bool) -> Tensor:
 
 
 def _in_parts(node: Node, x: Tensor, transposed: bool) -> Tensor:
-    """Each part of the weight is unpacked once the one before is used, and the first waits for x."""
+    """Each part of the weight is unpacked once the one before is used. The first waits for x."""
     rows, step = node.attrs["N"], max(1, _MOST_UNPACKED // node.attrs["K"])
     results: list[Tensor] = []
     for start in range(0, rows, step):

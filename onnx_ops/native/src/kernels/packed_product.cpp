@@ -12,7 +12,8 @@ constexpr Index kStripWidth = 128;
 template <int Bits>
 struct Packed {
   // `height` rows from `first` on, each with `count` values from `column` on, in whole vectors.
-  void unpack(float* to, Index to_step, Index first, Index height, Index column, Index count) const {
+  void unpack(float* to, Index to_step, Index first, Index height, Index column,
+              Index count) const {
     const Index row_bytes = (blocks << block_shift) * Bits / 8;
     for (Index row = first; row < first + height; ++row, to += to_step) {
       const uint8_t* from = levels + row * row_bytes + column * Bits / 8;
@@ -70,7 +71,8 @@ void multiply_packed(Call& call, int block_shift) {
     const Buffer<float> panel(kDepth * kWidth), unturned(kWidth * kDepth);
     for (Index item = begin; item < end; ++item) {
       const Index row = item / strips * band_rows, height = std::min(band_rows, rows - row);
-      const Index first = item % strips * kStripWidth, last = std::min(columns, first + kStripWidth);
+      const Index first = item % strips * kStripWidth,
+                  last = std::min(columns, first + kStripWidth);
       for (Index k = 0; k < depth; k += kDepth) {
         for (Index column = first; column < last; column += kWidth) {
           const Index part = std::min(kDepth, depth - k), n = std::min(kWidth, last - column);
@@ -109,10 +111,10 @@ void packed_product(Call& call) {
 }  // namespace
 
 void list_packed_product(Catalogue& fused) {
-  fused.add(
-      "PackedProduct",
-      {"x: float[...,D]", "levels: int64[N,B,S]", "scales: float[N,B]", "zeros: optional int64[N,Z]"},
-      {"float"}, {"K", "bits", "transposed"}, {packed_product});
+  fused.add("PackedProduct",
+            {"x: float[...,D]", "levels: int64[N,B,S]", "scales: float[N,B]",
+             "zeros: optional int64[N,Z]"},
+            {"float"}, {"K", "bits", "transposed"}, {packed_product});
 }
 
 }  // namespace onnx_ops::INSTRUCTIONS
