@@ -45,6 +45,9 @@ if TYPE_CHECKING:
 # lacks that thread, so it would hang or crash there.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
+# Its exit handler ends an MPI job of which one rank has crashed, even before that made a Trainer.
+import_module(f"{__name__}.training.loop.mpi.abort")
+
 # Names load on first use, so that `onnx-ops --help` need not import onnx or onnxruntime.
 _HOMES = {
     "GradientError": "errors",

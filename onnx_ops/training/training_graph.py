@@ -83,8 +83,11 @@ class TrainingGraph:
                 observed[stored] += [(moment, node.attr("momentum"))] * is_updated
             return [y]
 
-        named = self.forward.reports | self.forward.objective.reports
-        named |= {"count": as_tensor(self.forward.objective.count)} if counted else {}
+        objective = self.forward.objective
+        named = self.forward.reports | objective.reports
+        if counted:
+            count = objective.count if objective.samples is None else objective.samples
+            named["count"] = as_tensor(count)
         copy = self.forward.transform(named.values(), self._replacements(weights), in_a_step)
         reports = {name: copy(tensor) for name, tensor in named.items()}
         statistics = {name: _blend(observed[weights[name]]) for name in self.statistics}

@@ -160,8 +160,8 @@ CASES = {
     "function of a built-in loss": (two_layers, labelled, SGD | {"loss": built_in_within}),
     "function of sums": (two_layers, masked, SGD | {"loss": joined_sums}),
 }
-# `evaluate` weighs a function's batches by their samples, also in one process.
-SCORED_BY_SHARD = ["function of a built-in loss", "function of sums"]
+# `evaluate` does not know their counts, so in one process too it depends on how batches are cut.
+SCORED_BY_SHARD = ["the model's own loss", "function of a built-in loss", "function of sums"]
 
 
 def trainer_for(name, comm=None, **changes):

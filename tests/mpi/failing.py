@@ -6,14 +6,16 @@ import sys
 
 from mpi4py import MPI
 
-from onnx_ops.training.loop.mpi import ranks
-from tests.mpi.cases import take_steps, trainer_for
+import onnx_ops
 
 PLAIN = "ignored labels, clipped"
 WORLD, fault = MPI.COMM_WORLD, sys.argv[1]
 errs = WORLD.rank == WORLD.size - 1
 if errs and fault == "before":
-    raise FileNotFoundError("no data here")
+    raise onnx_ops.InputError("no data here")
+
+from onnx_ops.training.loop.mpi import ranks  # noqa: E402
+from tests.mpi.cases import take_steps, trainer_for  # noqa: E402
 
 trainer = trainer_for(PLAIN, WORLD)
 take_steps(trainer, PLAIN, range(2), WORLD)

@@ -127,7 +127,7 @@ def unsplittable(comm):
     for name, loss in losses.items():
         with warnings.catch_warnings(record=True, action="always") as warned:
             trainer = trainer_for(PLAIN, comm, loss=loss)
-            for step in (0, 2):
+            for step in (2, 4):
                 trainer.step(shard(masked(step), step, comm))
         seen[name] = [str(x.message) for x in warned]
     return seen

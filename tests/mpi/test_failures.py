@@ -14,7 +14,7 @@ slow = pytest.mark.slow
     ("ranks", "fault", "cause"),
     [
         (2, "kill", "Killed (signal 9)"),
-        (2, "raise", "ZeroDivisionError: in my own code"),
+        pytest.param(2, "raise", "ZeroDivisionError: in my own code", marks=slow),
         pytest.param(3, "exit", "rank 0 is at step(), while rank 2 has ended", marks=slow),
         pytest.param(2, "finalize", "while rank 1 has ended", marks=slow),
         pytest.param(2, "elsewhere", "error: rank 1: the batch", marks=slow),
@@ -36,4 +36,4 @@ def test_the_job_ends_and_its_checkpoint_resumes(ranks, fault, cause, tmp_path):
 def test_an_exception_before_the_trainer_ends_the_job(tmp_path):
     status, printed = launch(2, "-m", "tests.mpi.failing", "before", folder=tmp_path)
     assert status != 0
-    assert "FileNotFoundError: no data here" in printed
+    assert "InputError: no data here" in printed

@@ -107,7 +107,7 @@ def objective_of(loss: Loss, model: ModelTensors, of: str | None) -> Objective:
     if of not in (None, loss.name):
         raise InputError(f"the loss is the model's own {loss.name!r}, so `of` has no use")
     value = as_scalar(find_output(model, loss.name)[1], "the loss")
-    return Objective(value, count=samples_of(leaves([value])), reading=f"{loss.name!r} as it is")
+    return Objective(value, samples=samples_of(leaves([value])), reading=f"{loss.name!r} as it is")
 
 
 def _class_weights(given: object) -> tuple[float, ...]:

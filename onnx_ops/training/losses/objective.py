@@ -25,6 +25,7 @@ class Objective:
     computed from a whole evaluation's. A loss that supplies some of the model's inputs itself has
     `predictions`, the model's outputs from the inputs that it takes, and `empty_inputs`.
     Where `value` picks rows across the batch, `by_sample` makes it again with the samples apart.
+    If the count is not known, the shards of a batch are weighed by their `samples`.
     """
 
     value: Tensor
@@ -40,6 +41,7 @@ class Objective:
     predictions: Callable[[], Mapping[str, Tensor]] | None = None
     empty_inputs: Sequence[str] = ()
     by_sample: Callable[[], Tensor] | None = None
+    samples: Size | None = None
 
 
 def mean_of(total: Tensor, count: Size) -> Tensor:

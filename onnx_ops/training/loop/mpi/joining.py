@@ -4,7 +4,6 @@ import os
 from typing import TYPE_CHECKING
 
 from onnx_ops.errors import InputError, needing_extra
-from onnx_ops.training.loop.mpi import abort  # noqa: F401 (its exit handler must be there early)
 from onnx_ops.training.loop.solo import Solo
 
 if TYPE_CHECKING:

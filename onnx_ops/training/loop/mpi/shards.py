@@ -2,7 +2,6 @@
 
 import math
 import warnings
-from collections.abc import Mapping
 from contextlib import suppress
 
 import numpy as np
@@ -35,7 +34,9 @@ def is_empty(batch: Batch | None, wanted: BatchFormat) -> bool:
     if batch is None or not (arrays := wanted.by_input(batch)):
         return not batch
     sizes = [np.shape(arrays.get(name, 0))[axis:][:1] for name, axis in sample_axes(wanted).items()]
-    return set(sizes) == {(0,)}
+    # Samples without their labels are a mistake, which the run must report.
+    first = next((x for x in wanted.inputs if x.shape and x.const_value is None), None)
+    return set(sizes) == {(0,)} and not np.size(arrays.get(str(first and first.name), ()))
 
 
 def warn_unless_mean(engine: Engine, shard: Batch) -> None:
@@ -46,19 +47,17 @@ def warn_unless_mean(engine: Engine, shard: Batch) -> None:
     if not names or not (batches := _whole_and_parts(shard, scorer.format)):
         return
     with suppress(OnnxOpsError):  # as when the model takes only one size of batch
-        whole, *parts = map(scorer.run, batches)
+        sums, (samples, *_) = [scorer.run(batch) for _, batch in batches], batches[0]
         for name in names:
-            joined, apart = (
-                float(sum(x[name] for x in sums) / sum(x[f"{name}/count"] for x in sums))
-                for sums in ([whole], parts)
-            )
+            joined, first, rest = (float(x[name] / x[f"{name}/count"]) for x in sums)
+            apart = (first + (samples - 1) * rest) / samples
             is_close = math.isclose(joined, apart, rel_tol=_TOLERANCE, abs_tol=1e-7)
             if math.isfinite(joined) and not is_close:
                 warnings.warn(
-                    f"the loss function's {name!r} is no mean over samples: it is {joined:.4g} on "
+                    f"the loss's {name!r} is no mean over samples: it is {joined:.4g} on "
                     f"a batch, and {apart:.4g} from two shards of that. So the ranks train "
-                    "otherwise than one process would. Put `graph.sum_over_ranks` around each sum "
-                    "over the batch, and around what it is divided by",
+                    "otherwise than one process would. In a loss function, put each sum over the "
+                    "batch, and what it is divided by, in `graph.sum_over_ranks`",
                     stacklevel=5,
                 )
 
@@ -71,7 +70,8 @@ def _can_be_tried(term: Tensor) -> bool:
     )
 
 
-def _whole_and_parts(shard: Batch, wanted: BatchFormat) -> list[Mapping[str, object]]:
+def _whole_and_parts(shard: Batch, wanted: BatchFormat) -> list[tuple[int, Batch]]:
+    """All samples, the first one and the rest, each with its number of samples."""
     arrays, axes = wanted.conformed(shard, "the batch"), sample_axes(wanted)
     if not axes:
         return []
@@ -79,6 +79,6 @@ def _whole_and_parts(shard: Batch, wanted: BatchFormat) -> list[Mapping[str, obj
     axes = {name: 0 for name, x in arrays.items() if np.shape(x)[:1] == (count,)} | axes
     rows = np.arange(max(count, 2)) % count  # a single sample is taken twice
     return [
-        arrays | {name: arrays[name].take(part, axis) for name, axis in axes.items()}
+        (len(part), arrays | {name: arrays[name].take(part, axis) for name, axis in axes.items()})
         for part in (rows, rows[:1], rows[1:])
     ]
