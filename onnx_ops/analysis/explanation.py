@@ -34,6 +34,7 @@ MAX_STEPS = 10_000
 _COLD_TO_HOT = [(0, 0, 140), (0, 130, 255), (60, 230, 120), (255, 220, 0), (230, 0, 0)]
 # Single pixels' shares are noisy, so they are drawn as means over this many cells a side.
 _CELLS = 56
+_COMPLETENESS = 0.1
 
 
 @dataclass(frozen=True)
@@ -133,6 +134,8 @@ def explain(
             f"From black, the logit rises by {rise:.2f}. Over {steps} steps, the pixels' shares "
             f"add up to {attribution.sum():.2f}"
         )
+        if abs(attribution.sum() - rise) > _COMPLETENESS * abs(rise):
+            details.append("The two should be equal: more steps would give truer shares")
     if not np.isfinite(attribution).all():
         raise InputError("the model's values are not finite", remedy="Check --normalize")
     heat = np.maximum(heat, 0) / (heat.max() if heat.max() > 0 else 1)

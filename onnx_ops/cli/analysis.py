@@ -11,13 +11,14 @@ from onnx_ops.cli.common import (
     FAILED,
     AsJson,
     Dims,
-    Model,
+    ModelOrFolder,
     Native,
     Plugins,
     Provider,
     about,
     chosen_sizes,
     load_plugins,
+    model_file,
     print_table,
     say,
     showing_progress,
@@ -33,7 +34,7 @@ _INPUTS = "An .npz file or a test_data_set_N folder."
 
 
 def run(
-    model: Model,
+    model: ModelOrFolder,
     inputs: Annotated[
         Path | None, typer.Option(metavar="PATH", help=f"{_INPUTS} Default: generated.")
     ] = None,
@@ -56,6 +57,7 @@ def run(
     from onnx_ops.graph.files.models import refuse_overwrite
 
     load_plugins(plugins)
+    model = model_file(model)
     if output is not None:
         refuse_overwrite(output, model, inputs, *plugins or ())
     with about(model):
@@ -88,8 +90,10 @@ def _values(array: Any) -> str:
 
 
 def compare(
-    first: Annotated[Path, typer.Argument(metavar="A", help="The reference .onnx file.")],
-    second: Annotated[Path, typer.Argument(metavar="B", help="The file to hold against it.")],
+    first: Annotated[
+        Path, typer.Argument(metavar="A", help="The reference: an .onnx file or its folder.")
+    ],
+    second: Annotated[Path, typer.Argument(metavar="B", help="The model to hold against it.")],
     inputs: Annotated[
         list[Path] | None,
         typer.Option(metavar="PATH", help=f"{_INPUTS} May be repeated. Default: generated."),
@@ -108,6 +112,7 @@ def compare(
     from onnx_ops.analysis.comparison import compare as measure
 
     load_plugins(plugins)
+    first, second = model_file(first), model_file(second)
     with showing_progress() as show:
         show("running both models")
         result = measure(
@@ -174,7 +179,7 @@ class _ExplainedImage(ImageOptions):
 
 @with_option_groups
 def explain(
-    model: Model,
+    model: ModelOrFolder,
     image: Annotated[Path, typer.Argument(metavar="IMAGE", help="The image to classify.")],
     output: Annotated[
         Path, typer.Option("-o", "--output", metavar="FILE", help="A .png or .jpg to write.")
@@ -209,7 +214,7 @@ def explain(
     with showing_progress() as show:
         show("differentiating the model")
         found = find(
-            model,
+            model_file(model),
             image,
             output,
             method=method,

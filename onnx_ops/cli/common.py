@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
-from rich.table import Table
+from rich.table import Column, Table
 
 from onnx_ops.errors import InputError, OnnxOpsError, ProviderError
 
@@ -26,6 +26,9 @@ _PROVIDERS = "cpu|cuda|webgpu"
 _SECONDS_OF_SILENCE = 5
 
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx file. It is not changed.")]
+ModelOrFolder = Annotated[
+    Path, typer.Argument(metavar="MODEL", help="An .onnx file, or its folder. It is not changed.")
+]
 Output = Annotated[Path, typer.Option("-o", "--output", metavar="FILE", help="The file to write.")]
 Provider = Annotated[
     str, typer.Option(metavar=_PROVIDERS, help="Where to run. It never falls back in silence.")
@@ -109,8 +112,12 @@ def showing_progress() -> Iterator[Callable[[str], None]]:
     if not sys.stderr.isatty():
         yield log
         return
-    columns = SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
-    with Progress(*columns, console=Console(stderr=True, emoji=False), transient=True) as progress:
+    words = TextColumn("{task.description}", markup=False, table_column=Column(ratio=1))
+    columns, terminal = (
+        (SpinnerColumn(), TimeElapsedColumn(), words),
+        Console(stderr=True, emoji=False),
+    )
+    with Progress(*columns, console=terminal, transient=True, expand=True) as progress:
         task = progress.add_task("", total=None)
         yield lambda stage: progress.update(task, description=plain(stage))
 
@@ -124,6 +131,12 @@ def about(path: Path) -> Iterator[None]:
         if str(path) not in str(error) and not isinstance(error, ProviderError):
             error.args = (f"{path}: {error}",)
         raise
+
+
+def model_file(given: Path) -> Path:
+    from onnx_ops.data.model_folder import ModelFolder
+
+    return ModelFolder.of(given).model
 
 
 def write_model(model: "onnx.ModelProto | ir.Model", path: Path, provider: str | None) -> None:

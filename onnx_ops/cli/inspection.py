@@ -6,7 +6,16 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from onnx_ops.cli.common import AsJson, Model, Plugins, about, load_plugins, print_table, say
+from onnx_ops.cli.common import (
+    AsJson,
+    ModelOrFolder,
+    Plugins,
+    about,
+    load_plugins,
+    model_file,
+    print_table,
+    say,
+)
 
 if TYPE_CHECKING:
     from onnx_ops.analysis.inspection import Inspection, Port, Trainability
@@ -15,13 +24,13 @@ JSON_FORMAT = 1
 _WIDTH, _METADATA_WIDTH = 100, 70
 
 
-def inspect(model: Model, as_json: AsJson = False, plugins: Plugins = None) -> None:
+def inspect(model: ModelOrFolder, as_json: AsJson = False, plugins: Plugins = None) -> None:
     """Show a model's inputs, outputs, operators and quantisation, what trains and what blocks."""
     from onnx_ops.analysis.inspection import inspect_model
 
     load_plugins(plugins)
     with about(model):
-        found = inspect_model(model)
+        found = inspect_model(model_file(model))
     if as_json:
         say(json.dumps({"format": JSON_FORMAT, **found.as_dict()}, indent=2))
     else:

@@ -65,10 +65,8 @@ def test_a_missing_output_or_another_shape_fails():
     a = parse("g (float[6, 4] x) => (float[6, 4] y, float[6, 4] z) { y = Relu(x)  z = Neg(x) }")
     b = parse("g (float[6, 4] x) => (float[4, 6] y) { y = Transpose(x) }")
     result = compare(a, b, X)
-    assert not result and ["shape" in result.outputs[0].fault, result.outputs[1].fault] == [
-        True,
-        "the second model lacks it",
-    ]
+    assert not result and "the shape [4, 6]" in result.outputs[0].fault
+    assert result.outputs[1].fault == "the second model lacks it"
 
 
 @pytest.mark.parametrize("form", ["4 bits", "float16 throughout", "dynamic", "QDQ", "QLinear"])
@@ -76,7 +74,7 @@ def test_a_converted_file_drifts_a_little_from_its_first_converted_layer(convert
     """A quantiser whose range stands in for a Relu is no large error of the Conv before it."""
     result = compare(converted("float32"), converted(form), batch(), tolerance=1e-5)
     assert not result.ok and result.outputs[0].cosine > 0.98
-    assert ("hidden" if form == "4 bits" else "") in result.layers[0].node
+    assert result.layers[0].tensor in (["e"] if form == "4 bits" else ["a", "b"])
     assert max(layer.error for layer in result.layers) < (0.2 if form == "4 bits" else 0.05)
 
 

@@ -49,6 +49,9 @@ def test_integrated_gradients_share_out_a_known_function(files):
     found = onnx_ops.explain(model, files[1], **options)
     shares = pixels_of(files[1], 8)[0] ** 2 * weights[:, 1].reshape(3, 8, 8)
     np.testing.assert_allclose(found.attribution, shares.sum(0), atol=1e-5)
+    assert "more steps" not in str(found)
+    steep = graph.build([x], {"y": op.Flatten(op.Pow(x, 9.0)) @ graph.weight("w", abs(weights))})
+    assert "more steps" in str(onnx_ops.explain(steep, files[1], **options | {"steps": 1}))
 
 
 def test_a_transformers_patches_are_read_before_its_last_attention(files):

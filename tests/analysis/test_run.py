@@ -43,6 +43,28 @@ def test_sequences_text_and_awkward_names_need_no_pickle(cli):
     np.testing.assert_allclose(saved["file"].astype(float), X, rtol=1e-5)
 
 
+def test_a_zip_map_becomes_a_matrix(cli):
+    model = parse("""g (float[5, 4] x) => (seq(map(int64, float)) y) {
+        y = ai.onnx.ml.ZipMap<classlabels_int64s = [3, 5, 7, 9]>(x)
+    }""")
+    model.opset_import.append(onnx.helper.make_opsetid("ai.onnx.ml", 1))
+    model.graph.output[0].type.sequence_type.elem_type.map_type.value_type.tensor_type.ClearField(
+        "shape"
+    )
+    onnx.save(model, "zipped.onnx")
+    np.savez("in.npz", x=X)
+    assert cli("run", "zipped.onnx", "--inputs", "in.npz", "-o", "out.npz").status == 0
+    np.testing.assert_array_equal(np.load("out.npz")["y"], X)
+    assert np.load("out.npz")["y/keys"].tolist() == [3, 5, 7, 9]
+    assert cli("compare", "zipped.onnx", "zipped.onnx").status == 0
+    assert "sequence" in cli("inspect", "zipped.onnx").out
+
+
+@pytest.mark.parametrize("command", ["run .", "inspect .", "compare . model.onnx"])
+def test_a_folder_stands_for_its_model(cli, command):
+    assert cli(*command.split()).status == 0
+
+
 def test_nan_is_counted(cli):
     onnx.save(parse("g (float[5, 4] x) => (float[5, 4] y) { y = Sqrt(x) }"), "root.onnx")
     np.savez("in.npz", x=X)
