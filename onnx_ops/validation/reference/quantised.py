@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from onnx_ops.graph.reading.importer import OWN_DOMAIN
 from onnx_ops.validation.reference.dense import sigmoid, softmax
 from onnx_ops.validation.reference.fused import DOMAIN, attention, fused_matmul
 from onnx_ops.validation.reference.kernels import Call, filled, is_wide, kernel
@@ -53,6 +54,12 @@ def quantize(call: Call, x: Any, scale: Any, zero: Any = None) -> Any:
 @kernel("DequantizeLinear", domain=DOMAIN)
 def dequantize(call: Call, levels: Any, scale: Any, zero: Any = None) -> Any:
     return real(levels, scale, zero, call.attrs.get("axis", 1), call.attrs.get("block_size", 0))
+
+
+@kernel("rounded_bias", domain=OWN_DOMAIN)
+def rounded_bias(call: Call, bias: Any, step: Any) -> Any:
+    """The quantiser of a QDQ file's int32 bias, in its gradient file."""
+    return real(call.levels(real(bias) / step, 0, np.dtype(np.int32))) * step
 
 
 def _coding(x: Any) -> tuple[Any, Any]:

@@ -16,6 +16,7 @@ from onnx.reference import ReferenceEvaluator
 
 from onnx_ops.errors import OnnxOpsError
 from onnx_ops.graph.files.checks import label, reads, subgraphs
+from onnx_ops.graph.reading.importer import OWN_DOMAIN
 from onnx_ops.graph.reading.quantised import is_quantised
 from onnx_ops.graph.schemas import RANDOM_OPS, attribute_defaults, find_schema, python_value
 from onnx_ops.validation.reference.kernels import KERNELS, Call, Quantisers, is_wide, widen
@@ -159,10 +160,12 @@ class Step:
         node = self.node
         if (reference := operator_reference(node, self.call.attrs)) is not None:
             return self._smoothed_if_rounding(reference) if is_python_only(node) else reference
-        if (function := self.frame.context.model.functions.get(node.op_identifier())) is not None:
+        function = self.frame.context.model.functions.get(node.op_identifier())
+        kernel = KERNELS.get((node.domain, node.op_type))
+        if kernel is not None and (function is None or node.domain == OWN_DOMAIN):
+            return partial(kernel, self.call)
+        if function is not None:
             return self._inlined(function)
-        if (node.domain, node.op_type) in KERNELS:
-            return partial(KERNELS[node.domain, node.op_type], self.call)
         if any(subgraphs(node)):
             raise NoReference("it has no NumPy reference", node=label(node))
         if self.schema is None:
