@@ -48,7 +48,7 @@ def apply_state(
         _check_names(arrays, stored)
         own = [glob.escape(name) for name in arrays if name in stored]
         lora = _lora_of({name: x for name, x in arrays.items() if name not in stored}, lora_alpha)
-        adaptation = Adaptation(sources.imported, own, lora)
+        adaptation = Adaptation(sources.imported, own or None, lora)
         weights = adaptation.models[""].tensors | adaptation.weights
         if other := [name for name in arrays if name in weights and not weights[name].is_float]:
             raise InputError(f"in the model, {other[0]!r} is {weights[other[0]].dtype}")
