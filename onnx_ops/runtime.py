@@ -24,6 +24,7 @@ from onnx_ops.graph.files.models import (
     weight_bytes,
 )
 from onnx_ops.graph.files.stored_data import spelt_location, stored_tensors
+from onnx_ops.graph.writing.overloads import rename_if_mixed_up
 from onnx_ops.native.loader import register_kernels
 from onnx_ops.ops.framework.python_session import PythonOpSession
 from onnx_ops.providers import cuda
@@ -111,6 +112,7 @@ def open_session(
     """As `session`, with the caller's options. A model that we built is `checked` already."""
     provider = device(provider)
     loaded, scratch = model if checked and isinstance(model, ir.Model) else load(model), None
+    is_changed = rename_if_mixed_up(loaded) or provider == "webgpu"
     replaced = register_kernels(loaded, options, native and provider == "cpu")
     settings = cuda.settings(tf32) if provider == "cuda" else {}
     if provider == "webgpu":
@@ -118,7 +120,7 @@ def open_session(
             loaded = adapted(loaded)
         settings = webgpu.settings(cpu_nodes(loaded))
     source: str | bytes
-    if isinstance(model, str | os.PathLike) and provider != "webgpu":
+    if isinstance(model, str | os.PathLike) and not is_changed:
         source = _path_beside_data(model, loaded)
     elif weight_bytes(loaded) <= _MAX_BYTES_IN_MEMORY:
         source = to_proto(loaded).SerializeToString()

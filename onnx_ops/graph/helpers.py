@@ -30,6 +30,12 @@ def arange(count: Size) -> Tensor:
     return op.Range(as_tensor(0), count, 1)
 
 
+def reversed_sequences(x: Tensor, lengths: Tensor, time_axis: int, batch_axis: int) -> Tensor:
+    """ReverseSequence. Older runtimes leave a row of length 0 unwritten, so it gets length 1."""
+    lengths = op.Max(lengths, op.Min(as_tensor(x.size(time_axis)), 1))
+    return op.ReverseSequence(x, lengths, time_axis=time_axis, batch_axis=batch_axis)
+
+
 def count_of(sizes: Iterable[Size]) -> Size:
     """The product of `sizes`: an `int` if they all are."""
     static = 1

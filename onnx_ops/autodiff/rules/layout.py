@@ -7,6 +7,7 @@ from onnx_ops.autodiff.registry import Gradients, vjp
 from onnx_ops.errors import GradientError
 from onnx_ops.graph import Node, Tensor, op, reshape_like, vector
 from onnx_ops.graph.activity import is_level
+from onnx_ops.graph.helpers import reversed_sequences
 from onnx_ops.graph.schemas import VIEWS
 
 
@@ -72,7 +73,7 @@ def space_to_depth(node: Node, g: Tensor) -> Tensor:
 
 @vjp("ReverseSequence")
 def reverse_sequence(node: Node, g: Tensor) -> Tensor:
-    return op.ReverseSequence(g, node.inputs[1], **node.attrs)
+    return reversed_sequences(g, node.operands[1], node.attr("time_axis"), node.attr("batch_axis"))
 
 
 @vjp("Trilu")

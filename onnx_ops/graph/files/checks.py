@@ -176,6 +176,8 @@ def _check_standard_node(node: ir.Node, versions: Mapping[str, int]) -> None:
 
     if "" not in versions:
         raise InputError("it names no opset, so it may be cut off")
+    if versions[""] > onnx.defs.onnx_opset_version():
+        return  # onnxruntime may know this opset and run it. Reading it is refused.
     if (schema := find_schema(node.op_type, versions[""])) is None:
         if node.op_type in _RUNTIME_ONLY:
             return

@@ -101,6 +101,11 @@ class _Importer:
                 f"the model's opset is {opsets['']}, and the oldest supported is {OLDEST_OPSET}",
                 remedy="Upgrade it with onnx.version_converter",
             )
+        if opsets.get("", BASE_OPSET) > (newest := onnx.defs.onnx_opset_version()):
+            raise InputError(
+                f"the model's opset is {opsets['']}, and onnx {onnx.__version__} ends at {newest}",
+                remedy="Upgrade the package onnx, or export with an older opset",
+            )
         frame = _Frame(ChainMap(), opsets)
         shape_constants = defaults.exporters_shape_constants(source.graph)
         for value in source.graph.inputs:

@@ -36,6 +36,8 @@ def infer(
     """What is known of the `n` outputs. Raises `GraphError` if the node is invalid."""
     if any(x is not None and x.dtype is None and x.container is None for x in inputs):
         return [TensorInfo(_fixed_type(schema))] * n
+    if schema.name == "STFT":  # older releases of onnx infer with another default than they state
+        attrs = {"onesided": 1, **attrs}
     outputs = onnx_inference(schema, opset, attrs, inputs, n)
     if outputs[0].container is not None and not schema.domain:
         return [_with_element_rank(outputs[0], schema.name, inputs)]
@@ -58,6 +60,8 @@ def infer(
     _check_static_sizes(schema.name, attrs, inputs, first.shape)
     if first.dtype is None and schema.name in _SAME_SHAPE:
         first = TensorInfo(source.dtype)
+    elif first.dtype is None:  # older releases of onnx infer nothing for LessOrEqual
+        first = replace(first, dtype=_fixed_type(schema))
     shape = _sharper_shape(schema.name, attrs, inputs, source.shape, first.shape)
     first = first if shape is None else TensorInfo(first.dtype, shape)
     if schema.name == "MaxPool":

@@ -24,6 +24,7 @@ from onnx_ops.graph.shapes.disputed import (
 from onnx_ops.graph.shapes.symbols import Symbol
 from onnx_ops.graph.shapes.tensor_info import TensorInfo
 from onnx_ops.graph.writing.opaque import Opaque
+from onnx_ops.graph.writing.overloads import rename_if_mixed_up
 from onnx_ops.graph.writing.redefined import REDEFINED_IN, respell
 from onnx_ops.graph.writing.simplify import Simplifier
 
@@ -70,13 +71,15 @@ def build_ir(
     graph.opset_imports.update(shared.opsets)
     for function in shared.functions.values():
         function.opset_imports.update(shared.opsets)
-    return ir.Model(
+    model = ir.Model(
         graph,
         ir_version=max(ir_version, IR_VERSION),
         producer_name="onnx_ops",
         functions=list(shared.functions.values()),
         metadata_props=_included_metadata(nodes) | dict(metadata or {}),
     )
+    rename_if_mixed_up(model)
+    return model
 
 
 def _included_metadata(nodes: Iterable[Node]) -> dict[str, str]:

@@ -7,6 +7,7 @@ from onnx_ops.autodiff.rules.recurrent import cells
 from onnx_ops.autodiff.rules.recurrent.activations import activations
 from onnx_ops.errors import GradientError
 from onnx_ops.graph import Node, Tensor, arange, full, op
+from onnx_ops.graph.helpers import reversed_sequences
 
 _CELLS = {"RNN": cells.rnn, "GRU": cells.gru, "LSTM": cells.lstm}
 _REVERSALS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
@@ -40,7 +41,7 @@ def _direction(node: Node, index: int, reverse: bool) -> list[Tensor]:
             return steps
         if lengths is None:
             return steps[::-1]
-        return op.ReverseSequence(steps, lengths, time_axis=0, batch_axis=1)
+        return reversed_sequences(steps, lengths, time_axis=0, batch_axis=1)
 
     def without_padding(steps: Tensor) -> Tensor:
         if lengths is None:
