@@ -6,12 +6,16 @@ CXX_FILES := $(shell find onnx_ops/native/src tests/native -name '*.cpp' -o -nam
 # may fail: without a compiler, plain graphs run.
 NATIVE := -$(BIN)/python -m onnx_ops.native > /dev/null
 
-.PHONY: demo test test-all test-native lint corpus web test-corpus test-cuda bench
+.PHONY: demo test test-all test-native lint corpus web test-corpus bench
+.PHONY: test-webgpu test-webgpu-software test-cuda test-cuda-stub cuda-kernels test-floors
 
 # Each group of optional dependencies is installed on first use, and again if pyproject.toml changes.
 .PRECIOUS: $(VENV)/.has-%
 $(VENV)/.has-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	@# That puts onnxruntime over onnxruntime-gpu, which has the same module.
+	@if gpu=$$($(BIN)/python -m pip list --format freeze | grep -i '^onnxruntime.gpu=='); then \
+		$(BIN)/python -m pip install --quiet --force-reinstall --no-deps $$gpu; fi
 	touch $@
 
 $(BIN)/python:
@@ -59,7 +63,7 @@ lint: $(VENV)/.has-test $(VENV)/.has-lint
 corpus: $(VENV)/.has-peers
 	$(BIN)/python -m tests.corpus.build
 
-# From then on, `make test` also trains under onnxruntime-web. Needs Node.js.
+# From then on, `make test` also trains under onnxruntime-web. Needs Node.js, and for the page Chromium.
 web:
 	npm install --ignore-scripts --no-package-lock --prefix examples/web
 
@@ -67,9 +71,51 @@ test-corpus: $(VENV)/.has-test $(VENV)/.has-corpus
 	$(BIN)/python -m tests.corpus.build all
 	$(BIN)/python -m pytest -q -s --full-corpus tests/corpus tests/validation
 
+# On a GPU, or on a software driver: see docs/providers.md.
+test-webgpu: $(VENV)/.has-test $(VENV)/.has-webgpu
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -rs --provider webgpu $(ARGS)
+
+# The software driver that comes with Debian's chromium.
+test-webgpu-software: export VK_ICD_FILENAMES := /usr/lib/chromium/vk_swiftshader_icd.json
+test-webgpu-software: export ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER := 1
+test-webgpu-software: test-webgpu
+
 # Needs onnxruntime-gpu in place of onnxruntime: see docs/cuda.md.
 test-cuda: $(VENV)/.has-test
-	$(BIN)/python -m pytest -q -rs --provider cuda $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -rs --provider cuda $(ARGS)
+
+# Stand-ins for NVIDIA's libraries, on which sessions load without a GPU. Needs Linux and gcc.
+STUB := build/cuda_stub
+ON_STUB := LD_LIBRARY_PATH=$(STUB)/lib PYTHONPATH=$(STUB)/site $(BIN)/python
+$(STUB)/site: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-deps --target $@.part \
+		onnxruntime-gpu==1.32.0 'nvidia-cuda-runtime==13.*' 'nvidia-cuda-crt==13.*'
+	rm -r $@.part/nvidia/cu13/lib  # only the headers are wanted
+	mv $@.part $@
+
+$(STUB)/.built: $(wildcard tests/providers/cuda_stub/*.*) | $(STUB)/site
+	$(BIN)/python tests/providers/cuda_stub/build.py $(STUB)/site $(STUB)/lib
+	touch $@
+
+test-cuda-stub: $(VENV)/.has-test $(STUB)/.built corpus
+	$(ON_STUB) -m pytest -q --no-skips --cuda-stub tests/providers/test_cuda_stub.py $(ARGS)
+
+cuda-kernels: $(VENV)/.has-test $(STUB)/.built
+	$(ON_STUB) -m onnx_ops.validation.cuda > $(STUB)/kernels.json
+	mv $(STUB)/kernels.json onnx_ops/validation/cuda_kernels.json
+
+# The oldest onnx and onnxruntime that we accept, in an environment of their own.
+FLOORS := build/floors
+$(FLOORS)/.built: pyproject.toml
+	$(PYTHON) -m venv $(FLOORS)
+	$(FLOORS)/bin/python -m pip install --quiet --editable '.[plot,images]' hypothesis pytest \
+		pytest-xdist onnx==1.17.0 onnxruntime==1.20.0
+	touch $@
+
+test-floors: $(FLOORS)/.built
+	OMP_NUM_THREADS=1 $(FLOORS)/bin/python -m pytest -q -n auto -m "not slow" --floors $(ARGS) \
+		tests/providers/test_floors.py tests/released/test_files.py \
+		tests/training/test_trainer.py tests/cli/test_commands.py
 
 # Without these allocator settings, page faults on large tensors would slow PyTorch unfairly.
 bench: $(VENV)/.has-bench | build/paddle/.installed

@@ -2,17 +2,22 @@ import os
 
 import pytest
 
-from onnx_ops import runtime
+from onnx_ops import ProviderError, graph, runtime
 from onnx_ops.autodiff.registry import USER_LOWERINGS, USER_RULES
 from onnx_ops.graph.overrides import FOREIGN_OUTPUTS, OVERRIDDEN
 from onnx_ops.ops import OPERATORS
 from onnx_ops.providers import cuda
 from tests import corpus
 
+# Each is a marker, and the option that selects it.
+_OWN_SETUPS = ("cuda_stub", "floors")
+
 
 def pytest_addoption(parser):
     parser.addoption("--provider", choices=list(runtime.PROVIDERS), default="cpu")
     parser.addoption("--full-corpus", action="store_true", help="also test the large real models")
+    parser.addoption("--cuda-stub", action="store_true", help="for `make test-cuda-stub`")
+    parser.addoption("--floors", action="store_true", help="for `make test-floors`")
     parser.addoption("--no-skips", action="store_true", help="count each skipped test as failed")
 
 
@@ -20,17 +25,33 @@ def pytest_configure(config):
     os.environ[cuda.TF32_VARIABLE] = "0"
     for marker in (
         "gpu: needs a GPU. Deselected unless --provider names one.",
+        "cuda_stub: needs stand-ins for NVIDIA's libraries. Deselected without --cuda-stub.",
+        "floors: needs the oldest onnx and onnxruntime. Deselected without --floors.",
         "large: needs a large real model. Deselected without --full-corpus.",
         "slow: left out of `make test`, and run by `make test-all`.",
     ):
         config.addinivalue_line("markers", marker)
     if config.getoption("--no-skips"):
         config.pluginmanager.register(_SkipsFail())
+    if config.getoption("--provider") != "cpu" and not hasattr(config, "workerinput"):
+        _require(config.getoption("--provider"))
+        config.pluginmanager.register(_OneMustPass())
+
+
+def _require(provider):
+    x = graph.input("x", "float32", [1])
+    try:
+        runtime.session(graph.build([x], {"y": -x}), provider)
+    except ProviderError as error:
+        raise pytest.UsageError(str(error)) from None
 
 
 def pytest_collection_modifyitems(config, items):
     def is_asked_for(item):
-        if item.get_closest_marker("gpu") and config.getoption("--provider") == "cpu":
+        on_cpu = config.getoption("--provider") == "cpu"
+        if item.get_closest_marker("gpu") if on_cpu else "provider" not in item.fixturenames:
+            return False
+        if any(item.get_closest_marker(x) and not config.getoption(x) for x in _OWN_SETUPS):
             return False
         return config.getoption("--full-corpus") or not _is_large(item)
 
@@ -63,6 +84,20 @@ class _SkipsFail:
             reason = report.longrepr[2] if reason is None else f"expected to fail: {reason}"
             report.outcome, report.longrepr = "failed", f"--no-skips forbids this. {reason}"
         return report
+
+
+class _OneMustPass:
+    """On a GPU, a run whose tests all skip has shown nothing."""
+
+    any_passed = False
+
+    def pytest_runtest_logreport(self, report):
+        self.any_passed |= report.when == "call" and report.passed
+
+    def pytest_sessionfinish(self, session):
+        if session.exitstatus == 0 and not (self.any_passed or session.config.option.collectonly):
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+            print("\nNo test ran on the GPU.")
 
 
 @pytest.fixture(autouse=True)

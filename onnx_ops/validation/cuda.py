@@ -1,9 +1,11 @@
 """Which nodes CUDA can run: from a table of its kernels, or from a real run.
 
-On a machine with a GPU, `python -m onnx_ops.validation.cuda` prints that table afresh.
+`python -m onnx_ops.validation.cuda` prints that table afresh, and `make cuda-kernels` stores it.
 """
 
+import ctypes
 import json
+import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import cache
@@ -107,6 +109,7 @@ def observed_table(provider: str = "cuda") -> dict[str, Any]:
     x = graph.input("x", "float32", [1])
     # Without a working GPU, asking onnxruntime-gpu for its kernels crashes. This raises first.
     runtime.session(graph.build([x], {"y": -x}), provider)
+    _require_tensorrt()
     merged: dict[tuple[str, int, int | None], dict[str, set[str]]] = {}
     for kernel in ort.capi.onnxruntime_pybind11_state.get_all_opkernel_def():
         if kernel.provider == runtime.PROVIDERS[provider]:
@@ -117,13 +120,34 @@ def observed_table(provider: str = "cuda") -> dict[str, Any]:
                 types.setdefault(variable, set()).update(plain)
     kernels: dict[str, list[Any]] = {}
     for (name, first, last), types in sorted(merged.items(), key=lambda item: item[0][:2]):
-        spelt = {variable: " ".join(sorted(kinds)) for variable, kinds in types.items()}
+        spelt = {variable: " ".join(sorted(types[variable])) for variable in sorted(types)}
         kernels.setdefault(name, []).append([first, last, spelt])
-    return {"source": f"the kernel registry of onnxruntime {ort.__version__}", "kernels": kernels}
+    build = f"onnxruntime{'-gpu' * (provider == 'cuda')} {ort.__version__}"
+    return {"source": f"the kernel registry of {build}", "kernels": kernels}
+
+
+def _require_tensorrt() -> None:
+    """To list its kernels, onnxruntime starts each provider, and crashes if one cannot load."""
+    if "TensorrtExecutionProvider" not in ort.get_available_providers():
+        return
+    try:
+        for name in ("nvinfer", "nvonnxparser"):
+            ctypes.CDLL(f"{name}_10.dll" if sys.platform == "win32" else f"lib{name}.so.10")
+    except OSError:
+        raise ProviderError(
+            "onnxruntime-gpu lists its kernels only where TensorRT 10 is installed",
+            remedy="In a clone, `make cuda-kernels` needs neither that nor a GPU",
+        ) from None
+
+
+def _one_operator_a_line(table: dict[str, Any]) -> str:
+    rows = (f"  {json.dumps(name)}: {json.dumps(x)}" for name, x in table["kernels"].items())
+    head = f'{{\n "source": {json.dumps(table["source"])},\n "kernels": {{\n'
+    return head + ",\n".join(rows) + "\n }\n}"
 
 
 if __name__ == "__main__":
     try:
-        print(json.dumps(observed_table(), indent=1))
+        print(_one_operator_a_line(observed_table()))
     except ProviderError as error:
         raise SystemExit(str(error)) from None

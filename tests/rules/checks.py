@@ -49,13 +49,13 @@ def assert_right(run, feeds, of, cotangent, claims, **options):
         assert not wrong, f"d {of} / d {name}: {dict(list(wrong.items())[:4])}"
 
 
-def _weights_as_inputs(row):
+def weights_as_inputs(row):
     return row.with_operands(lambda x: replace(x, kind="sized") if x.kind == "stored" else x)
 
 
 def check_first_derivatives(row):
     """Each float output: with static axes, with dynamic ones, and in float64."""
-    exposed = _weights_as_inputs(row)
+    exposed = weights_as_inputs(row)
     run, feeds = runner(exposed.model()), exposed.feeds()
     outputs = float_outputs(run(feeds))
     assert outputs and row.wrt, "the row has nothing to differentiate"
@@ -112,7 +112,7 @@ def _assert_same(found, expected, tolerance=1e-4):
 
 def check_second_derivatives(row):
     """Differentiate all of the first output's gradients, by the inputs and by the cotangent."""
-    row = _weights_as_inputs(row)
+    row = weights_as_inputs(row)
     feeds = row.feeds()
     of, y = next(iter(float_outputs(runner(row.model())(feeds)).items()))
     model = onnx_ops.gradient(row.model(), of, row.wrt)

@@ -14,6 +14,7 @@ from onnx_ops.validation import cuda
 from onnx_ops.validation.checks import parity
 from onnx_ops.validation.model_under_test import Case, ModelUnderTest
 from onnx_ops.validation.process.sandbox import sandbox
+from tests.providers.real_steps import LOSSES
 from tests.validation.models import found, network, parse
 
 HAS_CUDA = runtime.PROVIDERS["cuda"] in ort.get_available_providers()
@@ -45,7 +46,7 @@ def test_validate_says_why_and_still_lists_kernels():
     report = onnx_ops.validate(model, provider="cuda")
     assert [check.name for check in report.failures] == ["provider"]
     listed, summary = found(report, "cuda-kernels", "warning")
-    assert "Tan" in listed.node and "not observed on a GPU" in summary.message
+    assert "Tan" in listed.node and "registry of onnxruntime-gpu" in summary.message
     assert not found(report, "numpy", "passed")
 
 
@@ -64,21 +65,7 @@ def test_our_operators_have_kernels(name):
     assert not cpu_only_on_floats(onnx_ops.export_op(name, grad=grad, **attrs))
 
 
-@pytest.mark.parametrize(
-    ("name", "loss"),
-    [
-        ("ppocrv4_rec", "ctc"),
-        ("ppocrv4_det", "bce"),
-        ("crnn", "ctc"),
-        ("deepspeech2", "ctc"),
-        ("conformer", "ctc"),
-        ("unet", onnx_ops.Loss("cross-entropy", class_axis=1)),
-        ("minilm", "mse"),
-        ("resnet50", "cross-entropy"),
-        ("wav2vec2", "ctc"),
-        ("whisper_encoder", "mse"),
-    ],
-)
+@pytest.mark.parametrize(("name", "loss"), LOSSES.items())
 @pytest.mark.slow
 def test_backward_and_optimiser_nodes_have_kernels(corpus_model, name, loss):
     step = onnx_ops.train_step(corpus_model(name), loss=loss, clip_norm=5.0)
@@ -96,8 +83,10 @@ def test_placement_and_comparison(provider):
         assert parity.check_cuda(subject, case, provider).status == "passed"
 
 
-def test_the_table_can_be_regenerated(provider):
-    first, _, types = cuda.observed_table(provider)["kernels"]["Relu"][0]
+@without_cuda
+def test_the_table_can_be_regenerated():
+    """From the CPU's registry. `make test-cuda-stub` reads CUDA's."""
+    first, _, types = cuda.observed_table("cpu")["kernels"]["Relu"][0]
     assert first == cuda.kernel_table()["kernels"]["Relu"][0][0] and "float" in types["T"].split()
 
 
@@ -107,8 +96,8 @@ def test_operators_on_the_gpu(provider, name):
     operator = OPERATORS[name]
     attrs = {"context_length": 3} if "context_length" in operator.attributes else {}
     model = onnx_ops.export_op(name, grad=operator.differentiable, **attrs)
-    report = onnx_ops.validate(model, provider="cuda")
-    assert report.ok and found(report, "cuda", "passed"), report
+    report = onnx_ops.validate(model, provider=provider)
+    assert report.ok and found(report, provider, "passed"), report
 
 
 @pytest.mark.parametrize("opset", [18, 22, 25])

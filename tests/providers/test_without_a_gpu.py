@@ -1,0 +1,93 @@
+"""WebGPU's forms of a model on the CPU, and what is said where a provider is missing."""
+
+import sys
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import onnxruntime as ort
+import pytest
+from safetensors.numpy import load_file
+
+import onnx_ops
+from onnx_ops import InputError, Loss, ProviderError, graph
+from onnx_ops.graph.files.models import load, to_proto
+from onnx_ops.providers import cuda
+from onnx_ops.providers.webgpu import plugin
+from onnx_ops.providers.webgpu.adaptation import adapted
+from onnx_ops.providers.webgpu.browser import for_browser
+from tests.providers import edges
+from tests.providers.networks import lines, recogniser
+from tests.training.models import command, noise, plain_session, run
+
+
+@pytest.mark.parametrize("name", edges.CASES)
+def test_each_form_computes_the_same(name):
+    edges.assert_as_on_the_cpu(name, lambda model: plain_session(to_proto(adapted(load(model)))))
+
+
+def uses_float64(model):
+    double, nodes = ir.DataType.DOUBLE, list(model.graph.all_nodes())
+    values = [x for node in nodes for x in (*node.inputs, *node.outputs) if x is not None]
+    casts = [node.attributes["to"].value for node in nodes if node.op_type == "Cast"]
+    return bool(model.functions) or double in [*casts, *(x.dtype for x in values)]
+
+
+def test_a_step_for_browsers_has_no_float64_and_gives_the_trainers_losses(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx_ops.save(recogniser(), "model.onnx")
+    flags = "--loss ctc --layout time-first --lr 0.01 --clip-norm 1 --initial-state state".split()
+    assert command("train-step", "model.onnx", *flags, "-o", "plain.onnx") == 0
+    assert command("train-step", "model.onnx", *flags, "-o", "web.onnx", "--provider=webgpu") == 0
+    assert uses_float64(ir.load("plain.onnx")) and not uses_float64(ir.load("web.onnx"))
+    onnx.checker.check_model("web.onnx", full_check=True)
+    loss, session = Loss("ctc", layout="time-first"), plain_session("web.onnx")
+    trainer = onnx_ops.Trainer("model.onnx", loss=loss, lr=0.01, clip_norm=1, threads=1)
+    state = load_file("state")
+    for batch in (lines(3, seed) for seed in range(5)):
+        results = run(session, state | batch)
+        state |= {k.replace("next/", "state/"): x for k, x in results.items() if "next/" in k}
+        assert results["loss"] == pytest.approx(trainer.step(batch), 1e-4)
+
+
+def test_ctc_in_float32_bears_long_sequences():
+    x = graph.input("x", np.float32, ["time", "batch", 20])
+    model = onnx_ops.gradient(
+        graph.build([x], {"y": x * 3}), loss=Loss("ctc", layout="time-first"), wrt=["x"]
+    )
+    labels = np.random.default_rng(0).integers(1, 20, (2, 150))
+    feeds = {"x": noise(0, 800, 2, 20), "labels": labels, "label_lengths": np.array([150, 40])}
+    found, expected = run(to_proto(for_browser(load(model))), feeds), run(model, feeds)
+    np.testing.assert_allclose(found["loss"], expected["loss"], rtol=1e-5)
+    np.testing.assert_allclose(found["x_grad"], expected["x_grad"], atol=1e-3)
+
+
+def test_a_model_in_float64_is_refused_for_browsers():
+    x = graph.input("x", np.float64, [2])
+    with pytest.raises(InputError, match="'x' is float64"):
+        for_browser(load(graph.build([x], {"y": -x})))
+
+
+@pytest.mark.parametrize(
+    ("version", "message"), [("1.20.1", "needs onnxruntime 1.24.4"), ("1.32.0", r"\[webgpu\]")]
+)
+def test_webgpu_says_what_it_lacks(version, message, monkeypatch):
+    monkeypatch.setattr(ort, "__version__", version)
+    monkeypatch.setitem(sys.modules, "onnxruntime_ep_webgpu", None)
+    with pytest.raises(ProviderError, match=message):
+        plugin._register.__wrapped__()
+
+
+def test_cudas_libraries_are_loaded_before_a_session_starts(monkeypatch):
+    calls = []
+    monkeypatch.setattr(ort, "get_available_providers", lambda: [cuda.NAME])
+    monkeypatch.setattr(ort, "preload_dlls", lambda: calls.append("preload"), raising=False)
+    cuda._preload_libraries.cache_clear()
+    cuda.require()
+    assert calls == ["preload"]
+
+
+def test_a_wrong_value_for_tf32_is_refused(monkeypatch):
+    monkeypatch.setenv(cuda.TF32_VARIABLE, "off")
+    with pytest.raises(InputError, match="ONNX_OPS_TF32 must be 0 or 1"):
+        cuda.settings(None)
