@@ -11,13 +11,11 @@ from onnx_ops.autodiff import manifest
 from onnx_ops.autodiff.transforms import record
 from onnx_ops.errors import InputError
 from onnx_ops.graph.files.models import ModelLike
-from onnx_ops.graph.nodes import Node, Tensor, ancestors, with_nested
-from onnx_ops.graph.overrides import is_overridden
+from onnx_ops.graph.nodes import Tensor
 from onnx_ops.graph.reading.half import read_widened, with_interface
 from onnx_ops.graph.reading.imported import Imported
-from onnx_ops.graph.reading.importer import OWN_DOMAIN
 from onnx_ops.graph.reading.inclusion import ModelTensors
-from onnx_ops.graph.substitute import Copier, transform
+from onnx_ops.graph.substitute import transform
 from onnx_ops.graph.writing.serialize import build_ir
 from onnx_ops.training.adapt.masters import with_masters
 from onnx_ops.training.forward_graph import ForwardGraph, LossLike
@@ -100,9 +98,6 @@ class DerivativeGraph:
         inner = {name: x for name, x in self.wrt.items() if x.node is not None}
         results = self.outputs | {k: x for k, x in inner.items() if k not in self.outputs}
         results |= outputs
-        if any(map(_is_for_a_kernel, with_nested(ancestors(results.values())))):
-            plain = transform(results.values(), {}, inlined)
-            results = {name: plain(x) for name, x in results.items()}
         result = build_ir(
             [*self.inputs, *inputs],
             results,
@@ -112,17 +107,6 @@ class DerivativeGraph:
             keep=[x for x in self.wrt.values() if x.data is not None],
         )
         return with_interface(result, self.model.half_types)
-
-
-def _is_for_a_kernel(node: Node) -> bool:
-    return node.function is not None and node.domain != OWN_DOMAIN and not is_overridden(node)
-
-
-def inlined(node: Node) -> list[Tensor] | None:
-    """A rewrite that puts standard operators in place of a function for a native kernel."""
-    if node.function is None or not _is_for_a_kernel(node):
-        return None
-    return Copier({}, rewrite=inlined).inline(node.function, *node.inputs)
 
 
 def _with_loss(

@@ -22,10 +22,11 @@ from onnx_ops.errors import InputError
 from onnx_ops.graph.builder import op, vector
 from onnx_ops.graph.files.models import ModelLike, to_proto
 from onnx_ops.graph.helpers import input_like
-from onnx_ops.graph.nodes import Tensor
-from onnx_ops.graph.substitute import transform
+from onnx_ops.graph.nodes import Node, Tensor
+from onnx_ops.graph.schemas import FUSED_DOMAIN
+from onnx_ops.graph.substitute import Copier, transform
 from onnx_ops.training.arguments import require_count
-from onnx_ops.training.derivative_graph import DerivativeGraph, Names, inlined
+from onnx_ops.training.derivative_graph import DerivativeGraph, Names
 from onnx_ops.training.weights.parameters import Patterns
 
 
@@ -185,14 +186,20 @@ def _prepared(graph: DerivativeGraph, *, rewrite: bool) -> DerivativeGraph:
     for name, x in [*zip(graph.of, graph.targets, strict=True), *graph.wrt.items()]:
         if x.facts.container is not None and not rewrite:
             raise InputError(f"{name!r} is not a tensor, so its derivatives cannot be stacked")
-    graph = graph.mapped(
-        transform(graph.tensors, {}, lambda n: inlined(n) or with_checked_sizes(n))
-    )
+    graph = graph.mapped(transform(graph.tensors, {}, _in_plain_nodes))
     wrt = list(graph.wrt.values())
     if rewrite:
-        return graph.mapped(rewrite_for_gradient(graph.targets, wrt, graph.tensors).__getitem__)
+        rewritten = rewrite_for_gradient(graph.targets, wrt, graph.tensors, fuse=False)
+        return graph.mapped(rewritten.__getitem__)
     graph = graph.mapped(lower_fused(graph.tensors, graph.targets, wrt))
     return graph.mapped(transform(graph.tensors))
+
+
+def _in_plain_nodes(node: Node) -> list[Tensor] | None:
+    """A loss that takes a gradient holds functions for native kernels, which cannot be batched."""
+    if node.domain == FUSED_DOMAIN and node.function is not None:
+        return Copier({}, rewrite=_in_plain_nodes).inline(node.function, *node.inputs)
+    return with_checked_sizes(node)
 
 
 def _batch(graph: DerivativeGraph, axis: int | None) -> Batch:

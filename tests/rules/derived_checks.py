@@ -6,6 +6,7 @@ import numpy as np
 
 import onnx_ops
 from onnx_ops.autodiff.transforms.record import DerivativeRecord
+from onnx_ops.graph.schemas import FUSED_DOMAIN
 from tests.rules.checks import float_outputs
 from tests.rules.differences import cotangent_for, runner
 
@@ -33,7 +34,9 @@ def check_jvp(row, pull):
     """<c, J v> is <J^T c, v>, for each operand alone and for all together."""
     rng, cotangent = np.random.default_rng(3), cotangent_for(pull.y)
     gradients = pull(cotangent)
-    run = runner(onnx_ops.jvp(row.model(row.dynamic), pull.of, row.wrt))
+    model = onnx_ops.jvp(row.model(row.dynamic), pull.of, row.wrt)
+    assert FUSED_DOMAIN not in {function.domain for function in model.functions}
+    run = runner(model)
     for moved in [*([name] for name in row.wrt), row.wrt]:
         tangents = {
             name: np.asarray(rng.standard_normal(g.shape) * (name in moved), g.dtype)

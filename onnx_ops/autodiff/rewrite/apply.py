@@ -20,9 +20,12 @@ from onnx_ops.graph.substitute import Copier
 
 
 def rewrite_for_gradient(
-    of: Sequence[Tensor], wrt: Sequence[Tensor], others: Sequence[Tensor] = ()
+    of: Sequence[Tensor], wrt: Sequence[Tensor], others: Sequence[Tensor] = (), *, fuse: bool = True
 ) -> dict[Tensor, Tensor]:
-    """The tensor to use in place of each of `of`, `wrt` and `others`, which are further outputs."""
+    """The tensor to use in place of each of `of`, `wrt` and `others`, which are further outputs.
+
+    Without `fuse`, no group becomes a function for a native kernel.
+    """
     given = [*of, *wrt, *others]
     unfused = lower_fused(given, of, wrt)
     visible = list(map(unfused, given))
@@ -35,7 +38,7 @@ def rewrite_for_gradient(
         matcher.replace_reader(node, copy)
         if copy.output in matcher.varying and copy.output.facts.dtype == np.float32:
             since = next_serial()
-            with setting(name_prefix, f"{node.label}/"), setting(fusing, True):
+            with setting(name_prefix, f"{node.label}/"), setting(fusing, fuse):
                 results = _rewritten(copy, matcher, since)
             if results is not None:
                 results = copier.replace(node, results, since)
