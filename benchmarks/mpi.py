@@ -22,7 +22,7 @@ import numpy as np
 from benchmarks.lora import built
 from tests.corpus import model_path
 
-SECONDS, LEAST_ROUNDS = {"ocr": 20, "ocr-bn": 15, "lora": 55}, 3
+SECONDS, LEAST_ROUNDS = {"ocr": 20, "ocr-bn": 15, "lora": 45}, 3
 ADDRESSES = ["10.0.0.1", "10.0.0.2"]
 HEADINGS = [
     "Each rank's shard",
