@@ -119,6 +119,8 @@ def open_session(
         with naming(describe(model)):
             loaded = adapted(loaded)
         settings = webgpu.settings(cpu_nodes(loaded))
+        # In a loop's body, a CPU kernel would pack an outer weight as if it were not on the device.
+        options.add_session_config_entry("session.disable_prepacking", "1")
     source: str | bytes
     if isinstance(model, str | os.PathLike) and not is_changed:
         source = _path_beside_data(model, loaded)

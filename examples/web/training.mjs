@@ -56,6 +56,8 @@ export class Training {
       const kept = Object.keys(this.state).filter((key) => /^state\/.+\//.test(key));
       const places = kept.map((key) => [key.replace("state/", "next/"), "gpu-buffer"]);
       options.preferredOutputLocation = Object.fromEntries(places);
+      // In a loop's body, a CPU kernel would pack an outer weight as if it were not on the GPU.
+      options.extra = { session: { disable_prepacking: "1" } };
       options.executionProviders = [{ name: provider, forceCpuNodeNames: this.plan.cpuNodes }];
     }
     const session = await InferenceSession.create(this.stepFile, options);

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from onnx_ops.graph.nodes import Node, Tensor, with_nested
+from onnx_ops.graph.schemas import MICROSOFT
 
 # From this many elements in a weight on, a step of a loop is taken to be worth a round trip.
 _LARGE_WEIGHT = 2**20
@@ -38,26 +39,50 @@ def _is_index(x: Tensor) -> bool:
 
 def needs_cpu(node: Node) -> bool:
     """For a loop, the answer holds for all the nodes of its body."""
-    match "" if node.domain else node.op_type:
+    match node.op_type if node.domain in ("", MICROSOFT) else "":
         case "Scan" | "Loop":
             return not any(map(_is_heavy, with_nested(node.bodies[0].nodes)))
-        case "MaxPool":
+        case "MaxPool" | "AveragePool" | "LpPool":
+            is_irregular = node.attr("ceil_mode") or max(node.attr("dilations") or [1]) > 1
+            return len(node.outputs) > 1 or (node.attr("auto_pad") != "NOTSET" and is_irregular)
+        case "SimplifiedLayerNormalization":
             return len(node.outputs) > 1
         case "Conv":
             return _is_volume(node.input) and node.attr("group") > 1
         case "ConvTranspose":
             return _is_volume(node.input)
         case "Resize":
-            return bool(node.attr("antialias"))
+            return bool(node.attr("antialias")) or _resizes_unusually(node)
+        case "Pad" if node.attr("mode") == "wrap":  # it would wrap before it crops
+            return (pads := node.operands[1].constant) is None or bool((pads < 0).any())
+        case "DFT":
+            return bool(node.attr("inverse") and node.attr("onesided"))
+        case "FusedConv":  # it would ignore the summand
+            return node.optional(3) is not None
+        case "MultiHeadAttention":  # it has no padding mask
+            return node.optional(4) is not None
         case "BatchNormalization":
             return bool(node.attr("training_mode"))
         case "GRU" | "LSTM":
-            return not _PLAIN_ACTIVATIONS.issuperset(node.attr("activations", ()))
+            is_plain = _PLAIN_ACTIVATIONS.issuperset(node.attr("activations", ()))
+            return not is_plain or "clip" in node.attrs
         case "Einsum":  # its form on the device needs the ranks
             return any(x.facts.shape is None for x in node.operands)
         case "ReduceL1" | "ReduceL2" | "ReduceSumSquare" | "ReduceLogSum":
             return bool(node.attr("noop_with_empty_axes"))  # it would return its input
     return False
+
+
+def _resizes_unusually(node: Node) -> bool:
+    """The kernel blends only the last axes, and does not copy an input whose shape stays."""
+    before, after = node.input.facts.shape, node.output.facts.shape
+    if before is None or after is None:
+        return True
+    if node.attr("mode") != "nearest" and len(before) > 3 and before[:2] != after[:2]:
+        return True
+    if (scales := node.optional(2)) is None or scales.facts.shape == (0,):
+        return False
+    return scales.constant is None or bool((scales.constant // 1 == 1).all())
 
 
 def _is_volume(x: Tensor) -> bool:
