@@ -13,6 +13,7 @@ from pyarrow import parquet
 
 from onnx_ops import InputError, Trainer, read_job
 from tests.jobs.models import (
+    TEMPLATE,
     TICKETS,
     TOPICS,
     chat,
@@ -198,6 +199,17 @@ def test_what_a_language_model_learns(row, options, tokens, learnt):
     (labels,), (inputs,) = batch["labels"], batch["input_ids"]
     assert (words(inputs), words(labels)) == (tokens, learnt)
     assert ((labels == inputs) | (labels == -100)).all()
+
+
+def test_an_answer_that_the_template_later_rewrites_is_learnt_as_it_is_first_said():
+    """As do the templates that drop a model's earlier reasoning."""
+    write_decoder()
+    template = TEMPLATE.replace("m.content", "m.content if loop.last else m.content.split('.')[-1]")
+    write_json("decoder/tokenizer_config.json", {"eos_token": "</s>", "chat_template": template})
+    write_json_lines("chats.jsonl", [chat("parcel", "late . shipping", "login", "help . account")])
+    batch = whole_batch("decoder", "chats.jsonl")
+    assert list(map(words, batch["labels"])) == ["late . shipping </s>", "help . account </s>"]
+    assert "late" not in words(batch["input_ids"][1])
 
 
 def test_plain_text_is_cut_so_that_each_token_is_predicted_once():

@@ -1,0 +1,42 @@
+"""Each job needs only the extra that its page names, and says so if that is missing."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.jobs.test_runs import chats, clips, images, lines, tickets
+
+EXTRAS = {
+    "text": "tokenizers jinja2",
+    "images": "PIL",
+    "audio": "soundfile soxr",
+    "others": "pyarrow matplotlib torch transformers",
+}
+# Runs the command with no extra, and then with the first argument's modules.
+TWICE = f"""import sys
+sys.path.insert(0, {str(Path(__file__).parents[2])!r})
+sys.modules.update(dict.fromkeys({" ".join(EXTRAS.values()).split()}))
+from onnx_ops import cli
+try:
+    cli.main(sys.argv[2:])
+except SystemExit as stop:
+    assert stop.code == 2
+for name in sys.argv[1].split():
+    del sys.modules[name]
+cli.main(sys.argv[2:])"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("write", "extra"),
+    [(chats, "text"), (tickets, "text"), (images, "images"), (lines, "images"), (clips, "audio")],
+)
+def test_a_job_needs_only_its_extra(write, extra):
+    line = f"train {write()} --steps 1 --threads 1 -o tuned.onnx"
+    arguments = [sys.executable, "-c", TWICE, EXTRAS[extra], *line.split()]
+    done = subprocess.run(arguments, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    assert f'pip install ".[{extra}]"' in done.stderr
+    assert Path("tuned.onnx").exists()
