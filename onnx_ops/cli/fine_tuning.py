@@ -293,18 +293,22 @@ def _settings(
     groups = recipe.groups if chosen("lr", None) is None else {}
     rates = [f"The learning rate is {lr:g}"]
     rates += {f"{lr * group['lr_factor']:g} for the head" for group in groups.values()}
-    rates += [f"with a warm-up to step {warmup}"] * bool(warmup) + ["then along a cosine"] * cosine
+    rates += [f"with a warm-up to step {warmup}"] * bool(warmup)
+    hold = max(int((1 - defaults.cosine_share) * steps) - warmup, 0) if cosine else 0
+    rates += [f"{f'after step {warmup + hold}' if hold else 'then'} along a cosine"] * cosine
     data, epochs = job.training, plan.batches / job.training.batches_per_epoch
     say(
         f"Training on {len(data)} samples: {steps} steps of {data.batch_size * accumulate}, "
         f"over {epochs:.3g} epoch{'s' * (epochs != 1)}. {', '.join(rates)}."
     )
     return {
-        "optimizer": update.chosen_optimizer(groups),
+        "optimizer": update.chosen_optimizer(groups, defaults.betas),
         "lr": lr,
         "clip_norm": chosen("clip_norm", defaults.clip_norm),
         "wrt": recipe.wrt,
-        "schedule": Schedule(warmup_steps=warmup, total_steps=steps if cosine else None),
+        "schedule": Schedule(
+            warmup_steps=warmup, hold_steps=hold, total_steps=steps if cosine else None
+        ),
         "update_batch_norm": update.update_batch_norm,
         "accumulate": accumulate,
     }

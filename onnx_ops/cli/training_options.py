@@ -155,9 +155,14 @@ class UpdateOptions:
     ] = False
 
     def chosen_optimizer(
-        self, usual: Mapping[str, Mapping[str, float]] | None = None
+        self,
+        usual: Mapping[str, Mapping[str, float]] | None = None,
+        betas: tuple[float, float] | None = None,
     ) -> "Optimizer":
-        """The flags' groups come after the `usual` ones, and so overrule them."""
+        """The flags' groups come after the `usual` ones, and so overrule them.
+
+        `betas` count only for an optimiser that has any.
+        """
         from onnx_ops.training.optim.optimizers import Optimizer
 
         groups = {pattern: dict(options) for pattern, options in (usual or {}).items()}
@@ -172,6 +177,7 @@ class UpdateOptions:
             self.optimizer.lower(),
             weight_decay=self.weight_decay,
             momentum=self.momentum,
+            betas=betas if betas and self.optimizer.lower() != "sgd" else Optimizer.betas,
             groups=groups or None,
         )
 

@@ -90,7 +90,7 @@ def write_encoder(path="encoder.onnx", batch="batch"):
     write_tokenizer(Path(path).with_name("tokenizer.json"), wraps=True)
 
 
-def write_decoder(folder="decoder"):
+def write_decoder(folder="decoder", width=32):
     """A language model's folder. Each position sees its own token, and the sum of those so far."""
     model = parse(
         f"""g (int64[batch, length] input_ids, int64[batch, length] attention_mask)
@@ -104,10 +104,10 @@ def write_decoder(folder="decoder"):
             [down] hidden = MatMul(active, down)
             [lm_head] logits = MatMul(hidden, head)
         }}""",
-        words=noise(0, len(WORDS), 16),
-        up=noise(1, 32, 64) / 12,
-        down=noise(2, 64, 32) / 8,
-        head=noise(3, 32, len(WORDS)) / 6,
+        words=noise(0, len(WORDS), width // 2),
+        up=noise(1, width, 2 * width) / 12,
+        down=noise(2, 2 * width, width) / 8,
+        head=noise(3, width, len(WORDS)) / 6,
     )
     (folder := Path(folder)).mkdir()
     onnx.save(model, folder / "model.onnx")

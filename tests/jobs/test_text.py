@@ -267,6 +267,13 @@ def test_train_teaches_answers_and_hands_on_the_folder(onnx_ops_says):
         assert words(logits["logits"][0, -2:].argmax(1)) == f"{team} </s>"
 
 
+@pytest.mark.parametrize(("width", "lr"), [(32, 2e-3), (1152, 1e-3)])
+def test_the_adapters_of_a_wider_model_learn_more_slowly(width, lr):
+    write_decoder(width=width)
+    write_json_lines("chats.jsonl", [chat(*ticket) for ticket in TICKETS])
+    assert read_job("decoder", "chats.jsonl").recipe(lora=True).lr == lr
+
+
 def test_a_folder_is_written_neither_over_its_source_nor_among_other_files(onnx_ops_says):
     write_decoder()
     write_json_lines("chats.jsonl", [chat(*ticket) for ticket in TICKETS])

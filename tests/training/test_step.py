@@ -89,6 +89,22 @@ def test_fifty_steps_track_pytorch(provider, optimizer, peer, options, clip, sch
             np.testing.assert_allclose(found[name], expected.detach(), atol=1e-5)
 
 
+def test_a_schedule_holds_its_height_before_the_cosine():
+    model = parse("g (float[1] x) => (float[1] y) { y = Mul(x, w) }", w=np.float32([0]))
+    schedule = Schedule(warmup_steps=2, hold_steps=2, total_steps=7)
+    trainer = onnx_ops.Trainer(
+        model,
+        loss=lambda model: -model["y"].sum(),
+        wrt="w",
+        optimizer=onnx_ops.Optimizer("sgd", momentum=0),
+        lr=1,
+        schedule=schedule,
+        threads=1,
+    )
+    losses = [trainer.step({"x": np.float32([1])}) for _ in range(9)]
+    np.testing.assert_allclose(-np.diff(losses), [0.5, 1, 1, 1, 1, 0.75, 0.25, 0], atol=1e-6)
+
+
 def test_two_files_average_gradients():
     settings = {"loss": "cross-entropy", "optimizer": "sgd", "lr": 0.1, "clip_norm": 0.5}
     whole, gradients, update = (

@@ -19,7 +19,8 @@ _HEAD_LR, _HEAD_LR_BESIDE_OTHERS = 1e-2, 3e-3
 class Defaults:
     """What suits one kind of job. Small data gets more `epochs`, to reach `least_steps`.
 
-    `lr` is for the model's own weights, and `lora_lr` for adapters.
+    `lr` is for the model's own weights, and `lora_lr` for adapters. The cosine takes at most the
+    last `cosine_share` of the steps. `betas` are Adam's, if not its usual ones.
     """
 
     batch_size: int
@@ -30,6 +31,8 @@ class Defaults:
     clip_norm: float | None = 1.0
     warmup_share: float = 0.05
     cosine: bool = True
+    cosine_share: float = 1.0
+    betas: tuple[float, float] | None = None
 
 
 @dataclass(frozen=True)

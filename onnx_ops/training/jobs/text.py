@@ -1,6 +1,7 @@
 """Text in a table: to classify, to match in pairs, or for a language model to continue."""
 
 import re
+import statistics
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -17,6 +18,7 @@ from onnx_ops.data.tables import paragraphs
 from onnx_ops.data.texts import TextInputs, TextReader, causal_batch, pairs_batch, pairs_shard
 from onnx_ops.data.tokenizer import Tokenizer
 from onnx_ops.errors import InputError
+from onnx_ops.training.adapt.layers import find_layers
 from onnx_ops.training.jobs.classification import labelled_samples, named_classes
 from onnx_ops.training.jobs.draft import Draft
 from onnx_ops.training.jobs.job import Defaults, Job
@@ -24,7 +26,11 @@ from onnx_ops.training.losses.contrastive import InBatchContrastive
 
 _CLASSIFYING = Defaults(batch_size=16, epochs=3, lr=5e-5, least_steps=100)
 _MATCHING = Defaults(batch_size=32, epochs=2, lr=2e-5, lora_lr=5e-4, least_steps=50)
-_CONTINUING = Defaults(batch_size=4, epochs=2, lr=5e-5)
+# A model learns the form of the answers in a few steps, and their content only later, from smaller
+# gradients. So the rate stays high for long, and Adam soon forgets the first, large gradients.
+_CONTINUING = Defaults(4, epochs=2, lr=5e-5, lora_lr=2e-3, cosine_share=0.3, betas=(0.9, 0.95))
+# That of SmolLM2-135M, on which the adapters' rate was chosen.
+_WIDTH_FOR_LORA_LR = 576
 _OPTIONS = "skip_bad tokenizer columns max_length".split()
 _LONGEST_TO_ENCODE, _LONGEST_TO_CONTINUE = 512, 1024
 # No embedding is this narrow.
@@ -173,9 +179,17 @@ def _continuing(text: _Text) -> Job:
         columns = draft.columns(path, paragraphs(path) if is_plain else None)
         text.read(records, columns, *_what_to_continue(text, columns))
     collate = partial(causal_batch, text.pad, text.inputs.length)
-    return draft.finish(
+    job = draft.finish(
         [x.samples(collate, "") for x in parts], draft.loss("causal-lm"), _CONTINUING
     )
+    return replace(job, defaults=replace(_CONTINUING, lora_lr=_lora_lr(job)))
+
+
+def _lora_lr(job: Job) -> float:
+    """A step changes a layer's output in proportion to its width, so wider models get less."""
+    layers = find_layers(job.model.imported[""].everything)
+    width = statistics.median_low([_WIDTH_FOR_LORA_LR, *(layer.fan_in for layer in layers)])
+    return float(f"{_CONTINUING.lora_lr * min(_WIDTH_FOR_LORA_LR / width, 1):.2g}")
 
 
 def _what_to_continue(
