@@ -65,12 +65,14 @@ def fine_tune(options: argparse.Namespace) -> None:
     print("\n".join(job.notes))
     test = job.held_out
     assert test is not None
+    recipe = job.recipe(options.wrt, lr=options.lr)
     trainer = onnx_ops.Trainer(
         job.model,
         loss=job.loss,
+        optimizer=onnx_ops.Optimizer("adamw", groups=recipe.groups),
         lr=options.lr,
         clip_norm=job.defaults.clip_norm,
-        wrt=job.recipe(options.wrt).wrt,
+        wrt=recipe.wrt,
         schedule=onnx_ops.Schedule(warmup_steps=options.steps // 20, total_steps=options.steps),
         provider=options.provider,
         threads=options.threads,

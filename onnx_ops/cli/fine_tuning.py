@@ -287,12 +287,12 @@ def _settings(
         return default if source is None or source.name == "DEFAULT" else context.params[flag]
 
     accumulate, defaults = flags.accumulate * job.accumulate, job.defaults
-    steps, recipe = plan.batches // accumulate, job.recipe(wrt, lora=lora)
+    steps, recipe = plan.batches // accumulate, job.recipe(wrt, lora=lora, lr=chosen("lr", None))
     warmup = chosen("warmup_steps", round(defaults.warmup_share * steps))
-    cosine, lr = chosen("cosine", defaults.cosine), chosen("lr", recipe.lr)
-    groups = recipe.groups if chosen("lr", None) is None else {}
+    cosine, lr = chosen("cosine", defaults.cosine), recipe.lr
+    groups = {} if update.optimizer.lower() == "sgd" else recipe.groups  # they are made for Adam
     rates = [f"The learning rate is {lr:g}"]
-    rates += {f"{lr * group['lr_factor']:g} for the head" for group in groups.values()}
+    rates += {f"{lr * group['lr_factor']:g} for the last layer" for group in groups.values()}
     rates += [f"with a warm-up to step {warmup}"] * bool(warmup)
     hold = max(int((1 - defaults.cosine_share) * steps) - warmup, 0) if cosine else 0
     rates += [f"{f'after step {warmup + hold}' if hold else 'then'} along a cosine"] * cosine

@@ -11,7 +11,7 @@ from PIL import Image
 from export import ppocr
 from onnx_ops import InputError, read_job
 from onnx_ops.data.text_lines import read_dictionary
-from tests.training.models import command, noise, parse, run
+from tests.training.models import command, noise, parse, run, stored
 
 COLOURS = {"r": [255, 0, 0], "g": [0, 255, 0], "b": [0, 0, 255], "-": [0, 0, 0]}
 
@@ -144,6 +144,20 @@ def test_train_teaches_a_new_character(capsys):
     assert command(*f"train model.onnx --data list.txt {flags} -o tuned.onnx".split()) == 0
     assert "New: 'b' (U+0062)" in capsys.readouterr().out
     assert read_with_onnxruntime("tuned.onnx", "bgrb") == "bgrb"
+
+
+def test_a_new_character_learns_fast_and_one_that_the_data_lacks_hardly_moves(onnx_ops_says):
+    model = recogniser(width=32)
+    (bias,) = [x for x in model.graph.initializer if x.name == "b"]
+    bias.CopyFrom(onnx.numpy_helper.from_array(np.float32([2, 0, -15, 0]), "b"))
+    onnx.save(model, "model.onnx")
+    write_list(["rb", "b", "brb"])
+    onnx_ops_says("train model.onnx --data list.txt --holdout 0 --steps 10 -o tuned.onnx")
+    onnx_ops_says("train model.onnx --data list.txt --holdout 0 --steps 1 --lr 0 -o grown.onnx")
+    grown, tuned = (stored(onnx.load(name))["b"] for name in ("grown.onnx", "tuned.onnx"))
+    *_, lacking, new, _ = tuned - grown
+    assert new > 0.04
+    assert abs(lacking) < 0.01  # its weight decay
 
 
 def test_a_folder_s_dictionary_gets_the_new_characters(onnx_ops_says):

@@ -6,13 +6,15 @@ from dataclasses import dataclass, field, replace
 
 from onnx_ops.data.dataset import Dataset
 from onnx_ops.data.model_folder import ModelFolder
-from onnx_ops.training.adapt.heads import HEAD_WEIGHTS
 from onnx_ops.training.forward_graph import LossLike
 from onnx_ops.training.weights.sources import Sources
 
 _MOST_DEFAULT_EPOCHS = 20
 # A new head starts from nothing, so it takes larger steps than weights that are already good.
 _HEAD_LR, _HEAD_LR_BESIDE_OTHERS = 1e-2, 3e-3
+# So does a new character. Adam would move the rows of characters that the data lacks just as fast,
+# however small their gradients, but for an epsilon that is larger than those.
+_GROWN_LAYER_EPS = 1e-3
 
 
 @dataclass(frozen=True)
@@ -84,16 +86,23 @@ class Job:
         """`data` in batches that give the scores of the deployed model, which gets no padding."""
         return replace(data, batch_size=1) if self.sees_padding and not data.whole_batches else data
 
-    def recipe(self, wrt: Sequence[str] | None = None, *, lora: bool = False) -> Recipe:
-        """What to train and how fast, given the user's `wrt` and whether adapters train too."""
-        lr = self.defaults.lora_lr if lora else self.defaults.lr
-        if not wrt and not lora:
-            if self.classes is not None:
-                return Recipe(self.new_weights, _HEAD_LR)
-            return Recipe(self.usual_weights, lr)
-        faster = {"lr_factor": _HEAD_LR_BESIDE_OTHERS / lr}
-        groups = {} if self.classes is None else dict.fromkeys(HEAD_WEIGHTS, faster)
-        return Recipe([*(wrt or ()), *self.new_weights] or None, lr, groups)
+    def recipe(
+        self, wrt: Sequence[str] | None = None, *, lora: bool = False, lr: float | None = None
+    ) -> Recipe:
+        """What trains and how fast, given the user's `wrt` and `lr`, and whether adapters train."""
+        is_usual, usual_lr = (
+            not wrt and not lora,
+            self.defaults.lora_lr if lora else self.defaults.lr,
+        )
+        if is_usual and self.classes is not None:
+            return Recipe(self.new_weights, _HEAD_LR if lr is None else lr)
+        rate, faster = usual_lr if lr is None else lr, None
+        if self.classes is not None and lr is None:
+            faster = {"lr_factor": _HEAD_LR_BESIDE_OTHERS / rate}
+        elif self.characters is not None and 0 < rate < _HEAD_LR:
+            faster = {"lr_factor": _HEAD_LR / rate, "eps": _GROWN_LAYER_EPS}
+        weights = self.usual_weights if is_usual else [*(wrt or ()), *self.new_weights] or None
+        return Recipe(weights, rate, dict.fromkeys(self.new_weights, faster) if faster else {})
 
     @property
     def default_epochs(self) -> int:
