@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -59,6 +60,7 @@ def paddle_run(name, threads, inputs, cotangent):
             raise RuntimeError(f"Paddle failed to run {name}")
         return results
 
+    weakref.finalize(run, worker.communicate)  # it ends with its input
     return run
 
 
