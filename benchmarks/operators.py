@@ -239,6 +239,7 @@ CASES = [
             "log_softmax",
             lambda rows=rows, width=width: {"x": normal(rows, width)},
             lambda x: x.log_softmax(-1),
+            peers={} if width > 1000 else None,  # Paddle takes seconds for rows this wide
         )
         for rows, width in [(ROWS, 32), (1024, 5000)]
     ),
