@@ -17,6 +17,9 @@ FLAGS = ["-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden"]
 # A product may be fused with a sum, but nothing is reordered, and NaN and infinity stay themselves.
 # Sums of integer tensors wrap around, as in NumPy.
 FLAGS += ["-ffp-contract=fast", "-fno-math-errno", "-fwrapv"]
+# Fusing nothing there gives every CPU, and the plain graph, the same weights to the last bit.
+# Otherwise the copies of a model on several machines would drift apart.
+FILE_FLAGS = {"adam.cpp": ["-ffp-contract=off"]}
 # Each set's copy of a standard template has the same name, and the linker keeps the first. So the
 # sets must stay in this order, in which a CPU that has one has all before it.
 X86_SETS = {
@@ -63,7 +66,8 @@ def _units() -> list[list[str]]:
     units = [[*shared, "-c", str(path)] for path in sorted(SOURCES.glob("*.cpp"))]
     for name, switches in (X86_SETS if is_x86 else {"portable": []}).items():
         for path in sorted(SOURCES.glob("kernels/*.cpp")):
-            units.append([f"-DINSTRUCTIONS={name}", *switches, "-c", str(path)])
+            own = FILE_FLAGS.get(path.name, [])
+            units.append([f"-DINSTRUCTIONS={name}", *switches, *own, "-c", str(path)])
     return units
 
 

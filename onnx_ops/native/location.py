@@ -14,7 +14,7 @@ ANY_LIBRARY = "libonnx_ops-*.so"
 @cache
 def library_name() -> str:
     digest = hashlib.sha256()
-    for path in sorted([*SOURCES.rglob("*.cpp"), *SOURCES.rglob("*.h")]):
+    for path in sorted([*SOURCES.rglob("*.cpp"), *SOURCES.rglob("*.h"), PACKAGE / "compiling.py"]):
         digest.update(path.read_bytes())
     return ANY_LIBRARY.replace("*", digest.hexdigest()[:12])
 

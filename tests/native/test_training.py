@@ -46,3 +46,15 @@ def test_both_paths_train_alike(optimizer, monkeypatch):
         )
     for name, weight in found[False].items():
         np.testing.assert_allclose(found[True][name], weight, rtol=0, atol=1e-6, err_msg=name)
+
+
+def test_the_update_is_the_same_to_the_last_bit():
+    """Ranks with different CPUs each update their own copy of the weights."""
+    x = graph.input("x", np.float32, ["batch", 70])
+    model, found = graph.build([x], {"y": x @ graph.weight("w", noise(0, 70, 69))}), []
+    for native in (True, False):
+        trainer = onnx_ops.Trainer(model, loss="mse", clip_norm=0.5, threads=1, native=native)
+        for step in range(3):
+            trainer.step({"x": noise(step, 6, 70), "targets": noise(9, 6, 69)})
+        found.append(trainer.weights()["w"])
+    np.testing.assert_array_equal(*found)
