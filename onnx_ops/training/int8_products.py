@@ -8,6 +8,7 @@ import numpy as np
 from onnx_ops.autodiff.registry import Gradients, vjp
 from onnx_ops.graph.builder import op
 from onnx_ops.graph.control import call
+from onnx_ops.graph.helpers import arange
 from onnx_ops.graph.nodes import Node, Tensor, attach, constant
 from onnx_ops.graph.reading.importer import OWN_DOMAIN
 from onnx_ops.graph.reading.quantised_weights import PACKED_MATRICES
@@ -18,6 +19,11 @@ from onnx_ops.training.adapt.constants import value_of
 _OPERATOR = "int8_product"
 # Below this many weights, quantising the input costs more than the product saves.
 _LEAST_ELEMENTS = 2**16
+# A head with one output for each word stays exact. Most of its gradient's mass is in values that
+# 8 bits round to zero.
+_MOST_OUTPUTS = 30_000
+# A few features of a language model are far larger than the others, and would set their step.
+_OUTLIERS = 8
 
 
 def in_int8(node: Node, frozen: Callable[[Tensor], bool]) -> list[Tensor] | None:
@@ -36,7 +42,12 @@ def in_int8(node: Node, frozen: Callable[[Tensor], bool]) -> list[Tensor] | None
     rows, columns = matrix.shape
     if not (isinstance(rows, int) and isinstance(columns, int)) or rows * columns < _LEAST_ELEMENTS:
         return None
-    if matrix.dtype != np.float32 or node.input.facts.shape is None or not frozen(matrix):
+    if (
+        columns > _MOST_OUTPUTS
+        or matrix.dtype != np.float32
+        or node.input.facts.shape is None
+        or not frozen(matrix)
+    ):
         return None
     values = value_of(matrix)
     y = _product(node.input, *_quantised(values), *_quantised(values.T))
@@ -68,11 +79,23 @@ def _row_scaled_product(x: Tensor, levels: Tensor, scales: Tensor) -> Tensor:
     return _dynamic_product(x * op.Reciprocal(largest), levels, scales) * largest
 
 
+def _without_outliers(x: Tensor, levels: Tensor, scales: Tensor) -> Tensor:
+    """As `_row_scaled_product`, but the largest features of `x` are multiplied in floats."""
+    features = levels.size(0)
+    assert isinstance(features, int)
+    sizes = op.ReduceSumSquare(op.Flatten(x, axis=-1), [0], keepdims=0)
+    outliers = op.TopK.all(sizes, [min(_OUTLIERS, features)], outputs=2)[1]
+    picks = op.Equal(outliers.unsqueeze(1), arange(features)).astype(x.dtype)
+    # Their rows come from the kernel too, since a Gather would keep another copy of the levels.
+    exact = op.Gather(x, outliers, axis=-1) @ _dynamic_product(picks, levels, scales)
+    return _row_scaled_product(x * (1 - picks.sum(0)), levels, scales) + exact
+
+
 def _product(x: Tensor, *matrices: Tensor) -> Tensor:
     """`matrices` are the levels and scales of the weight, and then those of its transpose."""
 
     def body(x: Tensor, levels: Tensor, scales: Tensor, *_: Tensor) -> Tensor:
-        return _row_scaled_product(x, levels, scales)
+        return _without_outliers(x, levels, scales)
 
     return call(body, [x, *matrices], name=_OPERATOR, domain=OWN_DOMAIN)[0]
 

@@ -109,13 +109,13 @@ class TrainingGraph:
         )
 
     def scores(self, weights: Named) -> Named:
-        """Sums over a batch: of the loss, its terms and its metrics, each with a `<name>/count`."""
+        """Sums over a batch: `<name>/sum` and `<name>/count` for the loss, terms and metrics."""
         objective = self.forward.objective
         count, sums = as_tensor(objective.count), dict[str, Tensor]()
         for name, mean in {"loss": objective.value, **objective.terms}.items():
-            sums[name], sums[f"{name}/count"] = mean * count.astype(mean.dtype), count
+            sums[f"{name}/sum"], sums[f"{name}/count"] = mean * count.astype(mean.dtype), count
         for name, metric in objective.metrics.items():
-            sums[name], sums[f"{name}/count"] = map(as_tensor, metric())
+            sums[f"{name}/sum"], sums[f"{name}/count"] = map(as_tensor, metric())
         return self.in_evaluation(sums | objective.reports, weights)
 
     def in_evaluation(self, outputs: Named, weights: Named) -> Named:

@@ -17,7 +17,7 @@ def test_each_operator_gives_what_its_numpy_function_does(name):
     found, expected = operator(**inputs), operator.reference(inputs)
     found = found if isinstance(found, tuple) else (found,)
     for x, y in zip((x for x in found if x is not None), expected.values(), strict=True):
-        assert (type(x), x.dtype, x.shape) == (np.ndarray, y.dtype, y.shape)
+        assert isinstance(x, np.ndarray) and (x.dtype, x.shape) == (y.dtype, y.shape)
         np.testing.assert_allclose(x, y, rtol=1e-6, atol=1e-9)
 
 
@@ -59,3 +59,12 @@ def test_the_results_still_serve_in_a_graph():
     assert isinstance(ops.sequence_pool(x, np.array([0, 2])), graph.Tensor)
     found = runner(graph.build([x], {"sums": sums, "y": sums + x}))({"x": np.ones((2, 1), "f")})
     assert found["sums"].tolist() == [[1], [8]] and found["y"].tolist() == [[2], [9]]
+
+
+def test_the_results_keep_the_methods_of_a_tensor():
+    ids = graph.input("ids", np.int64, [3])
+    sums = ops.sequence_pool(ROWS.astype(np.float32), OFFSETS, pool_type="sum")
+    assert (sums.rank, sums.sizes(), type(sums.sum())) == (2, [2, 1], np.float32)
+    outputs = {"picked": sums[ids], "wider": (2 * sums).unsqueeze(0), "named": sums.named("s") + 1}
+    found = runner(graph.build([ids], outputs))({"ids": np.array([1, 1, 0])})
+    assert [x.tolist() for x in found.values()] == [[[8], [8], [1]], [[[2], [16]]], [[2], [9]]]

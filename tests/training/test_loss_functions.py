@@ -255,3 +255,10 @@ BAD_SETTINGS = {
 def test_bad_settings(message, make):
     with pytest.raises(OnnxOpsError, match=re.escape(message)):
         make(**{"model": two_layers(), "loss": total} | BAD_SETTINGS[message]())
+
+
+def test_a_term_may_have_the_name_of_an_input():
+    x = graph.input("x", np.float32, ["batch", 2])
+    model = graph.build([x], {"y": x @ graph.weight("w", np.eye(2, dtype=np.float32))})
+    trainer = onnx_ops.Trainer(model, loss=lambda model: {"x": model["y"].mean()})
+    assert trainer.evaluate({"x": np.ones((3, 2), np.float32)}) == {"loss": 1, "x": 1}

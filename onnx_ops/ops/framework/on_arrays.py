@@ -23,6 +23,27 @@ if TYPE_CHECKING:
 _FATAL_ONLY = 4
 
 
+class Computed(np.ndarray[Any, np.dtype[Any]]):
+    """A result on arrays. Code that builds a graph may still use it as the tensor of its values."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not (hasattr(Tensor, name) or name == "facts"):
+            raise AttributeError(f"an array has no attribute {name!r}")
+        return getattr(graph.constant(np.asarray(self)), name)
+
+    def __getitem__(self, index: Any) -> Any:
+        parts, array = index if isinstance(index, tuple) else (index,), np.asarray(self)
+        ends = (y for x in parts for y in ((x.start, x.stop) if isinstance(x, slice) else (x,)))
+        in_graph = any(isinstance(x, Tensor) for x in ends)
+        return graph.constant(array)[index] if in_graph else super().__getitem__(index)
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        return np.asarray(array)[()] if array.ndim == 0 else array.view(Computed)
+
+    def __repr__(self) -> str:
+        return repr(np.asarray(self))
+
+
 def are_arrays(inputs: Iterable[Any]) -> bool:
     """Whether a call asks for numbers. Inside a branch, a loop or a function, it adds a node."""
     kinds = [type(x) for x in inputs]
@@ -47,8 +68,9 @@ def evaluate(
             guard = re.search(r"Name:'(?:\w+: )?(.*\s.*?)' Status Message", str(error))
             raise InputError(guard[1] if guard else f"onnxruntime fails: {error}") from None
     if not by_graph:
-        return operator.reference(dict(zip(arrays, results, strict=True)), **attrs)
-    return {slot.name: x for slot, x in zip(operator.outputs_for(arrays), results, strict=True)}
+        results = operator.reference(dict(zip(arrays, results, strict=True)), **attrs).values()
+    slots = operator.outputs_for(arrays)
+    return {slot.name: x.view(Computed) for slot, x in zip(slots, results, strict=True)}
 
 
 def _typed(operator: Operator[Any], inputs: Mapping[str, Any]) -> dict[str, Array]:

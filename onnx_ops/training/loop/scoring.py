@@ -21,11 +21,12 @@ def mean_scores(sums: Iterable[Mapping[str, Any]], objective: Objective) -> dict
         totals.update({name: x.item() for name, x in batch.items()})
     if not totals:
         raise InputError("there is no batch to evaluate")
-    scores = {
-        name: total / (totals[f"{name}/count"] or math.nan) if f"{name}/count" in totals else total
-        for name, total in totals.items()
-        if not name.endswith("/count")
-    }
+    scores = {}
+    for key, total in totals.items():
+        if (name := key.removesuffix("/sum")) != key:
+            scores[name] = total / (totals[f"{name}/count"] or math.nan)
+        elif not key.endswith("/count"):
+            scores[key] = total
     return scores | {name: summary(scores) for name, summary in objective.summaries.items()}
 
 

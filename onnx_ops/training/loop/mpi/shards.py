@@ -49,7 +49,7 @@ def warn_unless_mean(engine: Engine, shard: Batch) -> None:
     with suppress(OnnxOpsError):  # as when the model takes only one size of batch
         sums, (samples, *_) = [scorer.run(batch) for _, batch in batches], batches[0]
         for name in names:
-            joined, first, rest = (float(x[name] / x[f"{name}/count"]) for x in sums)
+            joined, first, rest = (float(x[f"{name}/sum"] / x[f"{name}/count"]) for x in sums)
             apart = (first + (samples - 1) * rest) / samples
             is_close = math.isclose(joined, apart, rel_tol=_TOLERANCE, abs_tol=1e-7)
             if math.isfinite(joined) and not is_close:
