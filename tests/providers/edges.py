@@ -11,6 +11,7 @@ CASES = {
     "Log": (op.Log, np.float32([2, 0, -1, np.nan, 1e-30])),
     "IsNaN": (op.IsNaN, np.float32([0, np.nan, np.inf, -np.inf])),
     "LogSoftmax": (op.LogSoftmax, np.float32([[0, -200, 1], [500, 499, -np.inf]])),
+    "LogSoftmax of no rows": (op.LogSoftmax, noise(0, 0, 4)),
     "ReduceLogSumExp": (
         lambda x: op.ReduceLogSumExp(x, [1], keepdims=0),
         np.float32([[100, 101], [-200, -201]]),

@@ -15,8 +15,9 @@ from onnxruntime import GraphOptimizationLevel
 
 import onnx_ops
 from onnx_ops import LoRA, Loss, Trainer, graph, runtime
+from onnx_ops.graph.files.models import load
 from onnx_ops.ops import OPERATORS
-from onnx_ops.validation.cuda import kernel_table, observed_table
+from onnx_ops.validation.cuda import cpu_only_nodes, kernel_table, observed_table
 from tests.providers.networks import recogniser
 from tests.providers.real_steps import LOSSES
 from tests.quantised import converted
@@ -40,17 +41,22 @@ def left_on_cpu(tmp_path):
         options.graph_optimization_level = GraphOptimizationLevel.ORT_ENABLE_BASIC
         options.optimized_model_filepath = str(tmp_path / "placed.onnx")
         session = onnx_ops.session(model, "cuda", options=options)
-        parts = [x for x in session.get_provider_graph_assignment_info() if "CPU" in x.ep_name]
-        on_cpu = {(x.name, x.op_type) for part in parts for x in part.get_nodes()}
+        on_cpu, on_gpu = set(), set()
+        for part in session.get_provider_graph_assignment_info():
+            place = on_cpu if "CPU" in part.ep_name else on_gpu
+            place.update((x.name, x.op_type) for x in part.get_nodes())
         placed = ir.load(tmp_path / "placed.onnx")
         copies = {x for x in placed.graph.all_nodes() if x.op_type.startswith("Memcpy")}
         for node in copies:
             node.op_type = "Identity"
         ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(placed)
-        nodes = (x for x in placed.graph.all_nodes() if (x.name, x.op_type) in on_cpu)
-        # Nodes from an operator's function body have no name. The first on the CPU reads a copy.
-        nodes = (x for x in nodes if x.name or copies.intersection(x.predecessors()))
-        return set(working_on_data(nodes))
+
+        def is_on_cpu(node):
+            """Nodes may have no name. Of such a chain on the CPU, the first reads a copy."""
+            key = (node.name, node.op_type)
+            return key in on_cpu and (key not in on_gpu or copies.intersection(node.predecessors()))
+
+        return set(working_on_data(filter(is_on_cpu, placed.graph.all_nodes())))
 
     return find
 
@@ -100,7 +106,8 @@ def test_gradients_of_standard_operators(row, left_on_cpu):
         with pytest.raises(onnx_ops.GraphError, match="Training mode"):  # as is the row itself
             left_on_cpu(model)
     elif unlisted := left_on_cpu(model) - listed():
-        assert unlisted <= left_on_cpu(row.model())
+        without_kernel = {node.op_type for node, _ in cpu_only_nodes(load(row.model()))}
+        assert unlisted <= without_kernel | left_on_cpu(row.model())
 
 
 @pytest.mark.parametrize("name", LOSSES)

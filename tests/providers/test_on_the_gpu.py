@@ -118,7 +118,7 @@ class Copies:
 
 @pytest.mark.parametrize("loss", ["mse", "cross-entropy"])
 def test_a_step_copies_only_the_batch_and_a_few_scalars(loss, provider, monkeypatch, tmp_path):
-    copies, size = Copies(monkeypatch, tmp_path), 3
+    copies, size = Copies(monkeypatch, tmp_path), 8
     goals = {"targets": noise(2, size, 256)} if loss == "mse" else {"labels": np.arange(size)}
     batch = {"x": noise(1, size, 256), **goals}
     trainer = Trainer(two_products(256), loss=loss, clip_norm=1, provider=provider, threads=1)

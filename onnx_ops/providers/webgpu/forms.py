@@ -40,11 +40,19 @@ def _constant_of_shape(node: Node) -> Tensor | None:
     return assume_shape(op.Expand(value, node.input), node.output.facts.shape)
 
 
+def _not_empty(x: Tensor) -> Tensor:
+    """ReduceMax refuses an empty tensor. This has a zero on each empty axis, which broadcasts."""
+    if x.facts.shape is not None and all(isinstance(size, int) and size for size in x.shape):
+        return x
+    missing = op.Max(1 - op.Shape(x), 0)
+    return op.Pad(x, op.Concat(missing * 0, missing, axis=0))
+
+
 def _log_softmax(node: Node) -> Tensor | None:
     x, axis = node.input, node.attr("axis")
     if not _is_on_device(x):
         return None
-    shifted = x - x.max(axis, keepdims=True)
+    shifted = x - _not_empty(x).max(axis, keepdims=True)
     return shifted - op.Log(op.Exp(shifted).sum(axis, keepdims=True))
 
 
@@ -62,7 +70,7 @@ def _log_sum_exp(node: Node) -> Tensor | None:
     if not _is_on_device(x):
         return None
     kept, limit = node.attrs | {"keepdims": 1}, float(np.finfo(x.dtype).max)
-    peak = op.Clip(op.ReduceMax(x, axes, **kept), -limit, limit)
+    peak = op.Clip(op.ReduceMax(_not_empty(x), axes, **kept), -limit, limit)
     total = op.ReduceSum(op.Exp(x - peak), axes, **kept)
     logs = op.Where(op.Equal(total, 0), -np.inf, op.Log(total)) + peak
     return op.ReduceSum(logs, axes, **node.attrs)  # which only drops axes of length 1

@@ -11,6 +11,6 @@ long cudnnGetRNNWeightSpaceSize(void* handle, void* layer, size_t* size) { retur
 long cudnnDropoutGetStatesSize(void* handle, size_t* size) { return *size = 8, 0; }
 
 long cudnnGetTensorNdDescriptor(void* x, int most, int* type, int* rank, int* sizes, int* strides) {
-  for (int axis = 0; axis < most; axis++) sizes[axis] = axis > 0, strides[axis] = 1;
+  for (int axis = 0; axis < most; axis++) sizes[axis] = strides[axis] = 0;
   return *rank = most, 0;
 }
