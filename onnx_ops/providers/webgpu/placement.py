@@ -59,6 +59,8 @@ def needs_cpu(node: Node) -> bool:
             return bool(node.attr("inverse") and node.attr("onesided"))
         case "FusedConv":  # it would ignore the summand
             return node.optional(3) is not None
+        case "GatherBlockQuantized":  # it refuses packed zero points
+            return node.optional(3) is not None
         case "MultiHeadAttention":  # it has no padding mask
             return node.optional(4) is not None
         case "BatchNormalization":
