@@ -157,3 +157,9 @@ def test_a_new_head_trains_and_can_be_replaced_again():
 def test_bad_classes_get_a_message(classes, message):
     with pytest.raises(InputError, match=message):
         onnx_ops.replace_head(classifier("gemm"), classes)
+
+
+def test_a_length_named_n_behind_a_fixed_batch_is_pooled():
+    x = graph.input("x", np.float32, [1, "n", 4])
+    model = onnx_ops.replace_head(graph.build([x], {"last_hidden_state": op.Tanh(x)}), 3)
+    assert onnx_ops.session(model).run(["logits"], {"x": random(1, 5, 4)})[0].shape == (1, 3)

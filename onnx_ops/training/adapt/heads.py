@@ -197,7 +197,10 @@ def _feature_axis(sizes: Sizes, layer: ir.Node | None) -> int:
 
 def _is_time_first(sizes: Sizes) -> bool:
     named = [bool(isinstance(size, str) and BATCH_NAME.search(size)) for size in sizes]
-    return named == [False, True, False]
+    # Behind a fixed size, a bare "n" is as likely the length.
+    return named == [False, True, False] and not (
+        isinstance(sizes[0], int) and sizes[1] in ("n", "N")
+    )
 
 
 def _batch_size(graph: ir.Graph, sizes: Sizes) -> int | str | ir.SymbolicDim:
