@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 import onnx_ops
+from onnx_ops.graph.schemas import FUSED_DOMAIN
 from tests.corpus import LARGE, SMALL
 
 torch = pytest.importorskip("torch")
@@ -27,6 +28,18 @@ def run(model, feeds, provider):
     return dict(zip((x.name for x in session.get_outputs()), session.run(None, feeds), strict=True))
 
 
+def without_forward_kernels(model):
+    """A copy in which only the backward pass has native kernels."""
+    copy = onnx.ModelProto()
+    copy.CopyFrom(model)
+    forward = ("Attention", "DepthwiseConv", "ScaledHardSwish")
+    for node in copy.graph.node:
+        node.op_type += "Plain" * (node.op_type in forward and node.domain == FUSED_DOMAIN)
+    for function in copy.functions:
+        function.name += "Plain" * (function.name in forward)
+    return copy
+
+
 def relative_errors(results, expected):
     # An attention key's bias has gradient zero, so it is measured against the typical tensor.
     typical = np.median([np.linalg.norm(g) for g in expected.values()])
@@ -44,6 +57,17 @@ def assert_close(errors):
     assert errors[worst] < 2e-2, worst
 
 
+def assert_close_despite_kinks(model, feeds, provider, expected):
+    """For PP-OCR, where one activation that rounds across a kink moves a scalar's gradient by 3%.
+
+    Which ones do depends on the forward pass's rounding. So with the forward kernels only the
+    median is held, and every weight is held with the plain forward pass.
+    """
+    errors = relative_errors(run(model, feeds, provider), expected)
+    assert np.median(list(errors.values())) < 1e-3
+    assert_close(relative_errors(run(without_forward_kernels(model), feeds, provider), expected))
+
+
 @pytest.mark.parametrize("name", [_slow_if_published(name) for name in SMALL + LARGE])
 def test_every_weight(name, corpus_model, provider):
     path = corpus_model(name)
@@ -51,9 +75,12 @@ def test_every_weight(name, corpus_model, provider):
     reference = TorchGraph(path)
     model = onnx_ops.gradient(path, wrt=reference.weights)
     onnx.checker.check_model(model, full_check=True)
-    results = run(model, {**feeds, f"{output}_grad": cotangent}, provider)
     expected = reference.gradients(feeds, output, cotangent, reference.weights)
-    assert_close(relative_errors(results, expected))
+    feeds = {**feeds, f"{output}_grad": cotangent}
+    if name.startswith("ppocr"):
+        assert_close_despite_kinks(model, feeds, provider, expected)
+    else:
+        assert_close(relative_errors(run(model, feeds, provider), expected))
 
 
 @pytest.mark.parametrize(("batch", "width"), [(2, 192), (1, 104)])
@@ -64,7 +91,8 @@ def test_ctc_loss_on_the_published_recogniser(batch, width, corpus_model, provid
     labels = np.random.default_rng(0).integers(1, 6625, (batch, 6))
     lengths = np.array([6, 4][:batch])
     feeds = {"x": image, "labels": labels, "label_lengths": lengths}
-    results = run(onnx_ops.gradient(path, loss="ctc"), feeds, provider)
+    model = onnx_ops.gradient(path, loss="ctc")
+    results = run(model, feeds, provider)
 
     reference = TorchGraph(path)
     leaves = [reference.values[name].requires_grad_() for name in reference.weights]
@@ -78,4 +106,4 @@ def test_ctc_loss_on_the_published_recogniser(batch, width, corpus_model, provid
     assert len(leaves) == 222
     np.testing.assert_allclose(results["loss"], loss.item(), rtol=1e-4)
     expected = {name: g.numpy() for name, g in zip(reference.weights, grads, strict=True)}
-    assert_close(relative_errors(results, expected))
+    assert_close_despite_kinks(model, feeds, provider, expected)
