@@ -131,6 +131,15 @@ def test_adapters_on_each_kind_of_quantised_file(form, tmp_path, left_on_cpu):
     Trainer(model, **settings, provider="cuda", threads=1)
 
 
+def test_adapters_on_a_language_model_in_four_bits(tmp_path, left_on_cpu):
+    from tests.quantised import decoders  # which needs PyTorch
+
+    model = decoders.built(decoders.source("llama"), tmp_path, "int4")
+    settings = {"loss": "causal-lm", "lora": LoRA(4)}
+    assert left_on_cpu(onnx_ops.train_step(model, **settings)) <= listed()
+    Trainer(model, **settings, provider="cuda", threads=1)
+
+
 def test_a_step_that_updates_batch_norm(left_on_cpu):
     settings = {"loss": Loss("ctc", layout="time-first"), "update_batch_norm": True}
     assert not left_on_cpu(onnx_ops.train_step(recogniser(), **settings))

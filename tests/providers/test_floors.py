@@ -25,7 +25,7 @@ UNREADABLE = "Scan-8"
 # Here the old runtime's own output is wrong, so its differences are no oracle.
 WRONG_FORWARD = (
     r"^(ReverseSequence-18-2x3x4-3$|Pad-19-4x5-4-mode=wrap$|AveragePool-19-1x1x16-|STFT-18-2x9x2-"
-    r"|Reduce(L1|L2|LogSum|SumSquare)-.*noop_with_empty_axes=1"
+    r"|Reduce(L1|L2|LogSum|SumSquare)-.*noop_with_empty_axes=1|RNN-.*LeakyRelu.*bidirectional"
     r"|SkipSimplifiedLayerNormalization-18-2x3x4-2x3x4-4-4-|MultiHeadAttention-.*-12-2x3-)"
 )
 ROWS = [x for x in all_rows() if x.name != UNREADABLE and not re.search(WRONG_FORWARD, x.name)]
