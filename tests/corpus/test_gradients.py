@@ -58,10 +58,10 @@ def assert_close(errors):
 
 
 def assert_close_despite_kinks(model, feeds, provider, expected):
-    """For PP-OCR, where one activation that rounds across a kink moves a scalar's gradient by 3%.
+    """For the recogniser, where an activation that rounds across a kink moves a scalar's gradient.
 
-    Which ones do depends on the forward pass's rounding. So with the forward kernels only the
-    median is held, and every weight is held with the plain forward pass.
+    Changing the input's last bits does so by up to 6%, with or without kernels. So with the forward
+    kernels only the median is held, and every weight is held with the plain forward pass.
     """
     errors = relative_errors(run(model, feeds, provider), expected)
     assert np.median(list(errors.values())) < 1e-3
@@ -77,7 +77,7 @@ def test_every_weight(name, corpus_model, provider):
     onnx.checker.check_model(model, full_check=True)
     expected = reference.gradients(feeds, output, cotangent, reference.weights)
     feeds = {**feeds, f"{output}_grad": cotangent}
-    if name.startswith("ppocr"):
+    if name == "ppocrv4_rec":
         assert_close_despite_kinks(model, feeds, provider, expected)
     else:
         assert_close(relative_errors(run(model, feeds, provider), expected))

@@ -35,22 +35,35 @@ class Opaque:
         """A small float32 `x`, which cannot be folded to a constant."""
         return self._append("Add", x, self._append("Cast", self._zero, to=int(ir.DataType.FLOAT)))
 
+    def copy(self, x: ir.Value, result: ir.Value) -> None:
+        """Make `result` a copy of `x` that forgets all that was inferred of its shape."""
+        state = ir.Value(name=self._claim("opaque/argument"), type=result.type)
+        self._through_loop(x, state, result)
+
     @cached_property
     def _zero(self) -> ir.Value:
-        """The state of a Loop that passes it on once, since onnxruntime folds no Loop."""
-        trip, condition, state = map(self._scalar, (_INT64, _BOOL, _INT64))
-        copies = [self._node("Identity", x) for x in (condition, state)]
-        results = [copy.outputs[0] for copy in copies]
-        for result, source in zip(results, (condition, state), strict=True):
-            result.type, result.shape = source.type, source.shape
-        body = ir.Graph([trip, condition, state], results, nodes=copies, name="body")
-        one, true, zero = (
-            self._append("Constant", value=ir.tensor(np.array(item)))
-            for item in (np.int64(1), True, np.int64(0))
-        )
-        result = self._append("Loop", one, true, zero, body=body)
-        result.type, result.shape = state.type, state.shape
+        zero = self._append("Constant", value=ir.tensor(np.array(0, np.int64)))
+        state = self._scalar(_INT64)
+        result = ir.Value(name=self._claim("opaque/Loop"), type=state.type, shape=state.shape)
+        self._through_loop(zero, state, result)
         return result
+
+    def _through_loop(self, x: ir.Value, state: ir.Value, result: ir.Value) -> None:
+        """A Loop that passes its `state` on once. onnxruntime folds no Loop."""
+        trip, condition = map(self._scalar, (_INT64, _BOOL))
+        copies = [self._node("Identity", value) for value in (condition, state)]
+        results = [copy.outputs[0] for copy in copies]
+        for passed, source in zip(results, (condition, state), strict=True):
+            passed.type, passed.shape = source.type, source.shape
+        body = ir.Graph([trip, condition, state], results, nodes=copies, name="body")
+        one, true = (
+            self._append("Constant", value=ir.tensor(np.array(item)))
+            for item in (np.int64(1), True)
+        )
+        name = self._claim_node("opaque/Loop")
+        self._nodes.append(
+            ir.node("Loop", [one, true, x], {"body": body}, outputs=[result], name=name)
+        )
 
     def _scalar(self, dtype: ir.DataType) -> ir.Value:
         name = self._claim("opaque/argument")

@@ -338,6 +338,10 @@ class _Graph:
                 facts = _without_names(tensor.facts)
             self.values[tensor] = self._typed(value, facts) if is_declared else value
         values = [self.values[tensor] for tensor in outputs]
+        # Once the queries' rank is hidden, ONNX takes Attention's scores for a scalar.
+        is_scores = is_hidden and node.op_type == "Attention" and len(values) > 3
+        scores = [values.pop()] if is_scores else []
+        values += [ir.Value(name=self.names.claim("opaque/scores")) for _ in scores]
         self.nodes.append(
             ir.Node(
                 node.domain,
@@ -351,3 +355,5 @@ class _Graph:
         )
         if not node.domain and node.opset < REDEFINED_IN.get(node.op_type, 0):
             model.in_old_form.append(self.nodes[-1])
+        for result in scores:
+            self.opaque.copy(values[-1], result)
