@@ -1,16 +1,21 @@
 """Register the native kernels with a session whose model has functions that they replace."""
 
+from collections import Counter
+
 import onnx_ir as ir
 import onnxruntime as ort
 
 from onnx_ops.errors import InputError, OnnxOpsError
 from onnx_ops.graph.reading.importer import OWN_DOMAIN
+from onnx_ops.graph.schemas import FUSED_DOMAIN
 from onnx_ops.native.location import native_library
 from onnx_ops.ops import OPERATORS
 from onnx_ops.ops.framework.python_op import PYTHON_DOMAIN
 
 # The library sets this entry of the options to the instruction set that it chose.
 _REGISTERED = "onnx_ops.registered"
+# For how many forms of each fused function it is to register. Each costs time at the start.
+_FORMS = "onnx_ops.forms"
 
 
 def library_for(model: ir.Model) -> str | None:
@@ -35,6 +40,7 @@ def register_kernels(
             )
         return []
     if not _is_registered(options):
+        options.add_session_config_entry(_FORMS, str(_most_forms(model)))
         try:
             options.register_custom_ops_library(path)
         except Exception as error:  # onnxruntime's exceptions have no narrower base class
@@ -43,6 +49,13 @@ def register_kernels(
                 remedy=f"Delete {path} and run `python -m onnx_ops.native`, or pass native=False",
             ) from None
     return _in_python(model)
+
+
+def _most_forms(model: ir.Model) -> int:
+    names = (
+        f.name.partition("__")[0] for f in model.functions.values() if f.domain == FUSED_DOMAIN
+    )
+    return max(Counter(names).values(), default=1)
 
 
 def _own_functions(model: ir.Model) -> list[ir.Function]:

@@ -34,9 +34,10 @@ def without_forward_kernels(model):
     copy.CopyFrom(model)
     forward = ("Attention", "DepthwiseConv", "ScaledHardSwish")
     for node in copy.graph.node:
-        node.op_type += "Plain" * (node.op_type in forward and node.domain == FUSED_DOMAIN)
+        if node.op_type.partition("__")[0] in forward and node.domain == FUSED_DOMAIN:
+            node.op_type += "Plain"
     for function in copy.functions:
-        function.name += "Plain" * (function.name in forward)
+        function.name += "Plain" * (function.name.partition("__")[0] in forward)
     return copy
 
 
@@ -60,12 +61,15 @@ def assert_close(errors):
 def assert_close_despite_kinks(model, feeds, provider, expected):
     """For the recogniser, where an activation that rounds across a kink moves a scalar's gradient.
 
-    Changing the input's last bits does so by up to 6%, with or without kernels. So with the forward
-    kernels only the median is held, and every weight is held with the plain forward pass.
+    Changing the input's last bits does so by up to 6%, with or without kernels. So the scalars are
+    held as one vector, and each on its own only with the CPU's plain forward pass.
     """
-    errors = relative_errors(run(model, feeds, provider), expected)
-    assert np.median(list(errors.values())) < 1e-3
-    assert_close(relative_errors(run(without_forward_kernels(model), feeds, provider), expected))
+    results, scalars = run(model, feeds, provider), [k for k, g in expected.items() if g.size == 1]
+    results["scalars_grad"] = np.array([results[f"{name}_grad"].item() for name in scalars])
+    joined = {name: g for name, g in expected.items() if g.size > 1}
+    joined["scalars"] = np.array([expected[name].item() for name in scalars])
+    assert_close(relative_errors(results, joined))
+    assert_close(relative_errors(run(without_forward_kernels(model), feeds, "cpu"), expected))
 
 
 @pytest.mark.parametrize("name", [_slow_if_published(name) for name in SMALL + LARGE])

@@ -176,3 +176,15 @@ def test_a_gradient_file_has_a_gradient(index):
     # `x0_grad` is linear in `y_grad`, so both of these are the same number.
     first, second = found["x0_grad"] * direction, found["y_grad_grad"] * feeds["y_grad"]
     assert first.sum() == pytest.approx(second.sum(), abs=1e-5 * float(np.abs(first).sum()))
+
+
+def test_forms_of_one_function_have_names_of_their_own_and_all_have_kernels():
+    """onnxruntime before 1.27 would call one overload in place of all."""
+    x = y = graph.input("x", np.float32, [1, 2, 9, 9])
+    for size in (1, 2, 3):
+        y = graph.op.Conv(y, np.ones((2, 1, size, size), np.float32), group=2)
+    model = onnx_ops.gradient(graph.build([x], {"y": y}), wrt="x")
+    assert {"DepthwiseConv", "DepthwiseConv__3"} <= {f.name for f in model.functions}
+    assert not any(function.overload for function in model.functions)
+    feeds = {"x": np.ones((1, 2, 9, 9), np.float32), "y_grad": np.ones((1, 2, 6, 6), np.float32)}
+    assert_same(run_session(native_session(model), feeds), run_session(plain_session(model), feeds))

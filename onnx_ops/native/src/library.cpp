@@ -1,4 +1,5 @@
 // The library's entry point: choose an instruction set, and hand its kernels to onnxruntime.
+#include <cstdlib>
 #include <deque>
 #include <map>
 #include <mutex>
@@ -21,9 +22,11 @@ Listing list_kernels;
 
 namespace {
 
-// Entries of a session's options: the caller may set the first, and we set the second.
+// Entries of a session's options: the caller may set the first two, and we set the third.
 constexpr char kWanted[] = "onnx_ops.instructions";
+constexpr char kForms[] = "onnx_ops.forms";
 constexpr char kRegistered[] = "onnx_ops.registered";
+constexpr int kUsualForms = 32, kMostForms = 256;
 constexpr ort::Type kValueTypes[] = {ort::kFloat32, ort::kFloat64, ort::kInt32, ort::kInt64};
 
 struct InstructionSet {
@@ -69,10 +72,14 @@ struct TypedOperator : ort::CustomOp {
 
   static const TypedOperator& of(Self self) { return *static_cast<const TypedOperator*>(self); }
 
-  TypedOperator(const Operator& untyped, size_t type_index)
-      : CustomOp{}, op(untyped), kernel(op.kernels[type_index]), type(kValueTypes[type_index]) {
+  TypedOperator(const Operator& untyped, size_t type_index, int form)
+      : CustomOp{},
+        op(untyped),
+        name(op.name + (form > 1 ? "__" + std::to_string(form) : "")),
+        kernel(op.kernels[type_index]),
+        type(kValueTypes[type_index]) {
     version = ort::kVersion;
-    GetName = [](Self self) { return of(self).op.name; };
+    GetName = [](Self self) { return of(self).name.c_str(); };
     GetExecutionProviderType = [](Self) { return "CPUExecutionProvider"; };
     GetStartVersion = GetEndVersion = [](Self) { return 1; };
     GetInputTypeCount = [](Self self) { return of(self).op.inputs.size(); };
@@ -106,17 +113,21 @@ struct TypedOperator : ort::CustomOp {
   }
 
   const Operator& op;
+  std::string name;
   Kernel kernel;
   ort::Type type;
 };
 
 // Sessions point into a domain, so it is never freed.
 struct Domain {
-  void publish(const char* name) {
+  // A file's second form of a function is `Name__2`, and so on.
+  void publish(const char* name, int forms) {
     ort::check(ort::CreateCustomOpDomain(name, &handle));
     for (const Operator& op : catalogue.operators) {
       for (size_t type = 0; type < op.kernels.size(); ++type) {
-        ort::check(ort::CustomOpDomain_Add(handle, &typed.emplace_back(op, type)));
+        for (int form = 1; form <= forms; ++form) {
+          ort::check(ort::CustomOpDomain_Add(handle, &typed.emplace_back(op, type, form)));
+        }
       }
     }
   }
@@ -127,10 +138,10 @@ struct Domain {
 };
 
 struct Domains {
-  explicit Domains(const InstructionSet& set) {
+  Domains(const InstructionSet& set, int forms) {
     set.list_kernels(operators.catalogue, fused.catalogue);
-    operators.publish("onnx_ops");
-    fused.publish("onnx_ops.fused");
+    operators.publish("onnx_ops", 1);
+    fused.publish("onnx_ops.fused", forms);
   }
 
   Domain operators, fused;
@@ -154,11 +165,20 @@ InstructionSet chosen_set(const std::string& wanted) {
   fail(std::string(kWanted) + " is '" + wanted + "', but this CPU has only:" + known);
 }
 
+// A power of two, so that few lists of kernels are ever made.
+int form_count(const std::string& wanted) {
+  const long least = wanted.empty() ? kUsualForms : std::strtol(wanted.c_str(), nullptr, 10);
+  int count = 1;
+  while (count < least && count < kMostForms) count *= 2;
+  return count;
+}
+
 void add_domains(OrtSessionOptions* options) {
-  static auto& published = *new std::map<std::string, Domains>;
+  static auto& published = *new std::map<std::pair<std::string, int>, Domains>;
   if (!entry_of(options, kRegistered).empty()) return;
   const InstructionSet set = chosen_set(entry_of(options, kWanted));
-  const Domains& domains = published.try_emplace(set.name, set).first->second;
+  const int forms = form_count(entry_of(options, kForms));
+  const Domains& domains = published.try_emplace({set.name, forms}, set, forms).first->second;
   ort::check(ort::AddCustomOpDomain(options, domains.operators.handle));
   ort::check(ort::AddCustomOpDomain(options, domains.fused.handle));
   ort::check(ort::AddSessionConfigEntry(options, kRegistered, set.name.c_str()));
