@@ -6,100 +6,24 @@ import pytest
 
 import onnx_ops
 from onnx_ops import InputError, Loss, Trainer
+from tests.training.heads import (
+    LOG_SOFTMAX,
+    SIGMOID,
+    SOFTMAX,
+    SPELLED,
+    TAILS,
+    branches,
+    compare,
+    confident,
+    head,
+    with_tail,
+)
 from tests.training.models import ctc_batch, noise, parse, run
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
 
 pytestmark = pytest.mark.filterwarnings("error")
-NUMBERS = {"zero": 0, "one": 1, "two": 2, "eps": 1e-7, "quarter": 0.25, "rest": 0.75}
-STORED = {name: np.float32(value) for name, value in NUMBERS.items()} | {
-    "i0": np.array([0]),
-    "i1": np.array([1]),
-    "i2": np.array([2]),
-    "picks": np.array([2, 0]),
-    "scales": np.float32([1, 1, 2]),
-    "pads": np.array([0, 0, 1, 0, 0, 0]),
-    "yes": np.array([True, False, True, True]),
-}
-SOFTMAX, LOG_SOFTMAX, SIGMOID = (
-    "p = Softmax<axis=1>(x)",
-    "p = LogSoftmax<axis=1>(x)",
-    "p = Sigmoid(x)",
-)
-SPELLED = "m = ReduceMax(x, i1) d = Sub(x, m) e = Exp(d) s = ReduceSum(e, i1) p = Div(e, s)"
-WIDE = "t = ReduceMax<keepdims=0>(x) c = Greater(t, zero)"
-
-
-def head(body, shape="N,3,4", **weights):
-    used = {name: value for name, value in STORED.items() if name in body}
-    return parse(f"g (float[{shape}] x) => (float[] y) {{ {body} }}", **used, **weights)
-
-
-def branches(yes, no):
-    return f"""{WIDE} y = If(c) <then_branch = a () => (float[] u) {{ {yes} }},
-        else_branch = b () => (float[] v) {{ {no} }}>"""
-
-
-def upsampled(p, mode):
-    return F.interpolate(p, scale_factor=2, mode=mode)
-
-
-# What follows an activation: its nodes, and the same of `p`, and of `q` for a second activation.
-TAILS = {
-    "mean": ("y = ReduceMean<keepdims=0>(p, i2)", lambda p, q: p.mean(2)),
-    "pool": ("g = GlobalAveragePool(p) y = Flatten(g)", lambda p, q: p.mean(2)),
-    "sum": ("r = ReduceSum(p, i2) y = Mul(quarter, r)", lambda p, q: p.mean(2, True)),
-    "window": ("y = AveragePool<kernel_shape=[2]>(p)", lambda p, q: F.avg_pool1d(p, 2, 1)),
-    "max": ("y = ReduceMax(p, i2)", lambda p, q: p.amax(2, True)),
-    "Mean": ("y = Mean(p, q)", lambda p, q: (p + q) / 2),
-    "halved": ("r = Add(p, q) y = Div(r, two)", lambda p, q: (p + q) / 2),
-    "weighted": (
-        "a = Mul(p, quarter) b = Mul(rest, q) y = Sum(a, b)",
-        lambda p, q: p / 4 + 0.75 * q,
-    ),
-    "concat": ("y = Concat<axis=2>(p, q)", lambda p, q: torch.cat([p, q], 2)),
-    "slice": ("y = Slice(p, i0, i2, i1)", lambda p, q: p[:, :2]),
-    "gather": ("y = Gather<axis=2>(p, picks)", lambda p, q: p[:, :, [2, 0]]),
-    "split": ("a, y = Split<axis=2, num_outputs=2>(p)", lambda p, q: p[:, :, 2:]),
-    "nearest": ("y = Resize(p, , scales)", lambda p, q: upsampled(p, "nearest")),
-    "linear": ('y = Resize<mode="linear">(p, , scales)', lambda p, q: upsampled(p, "linear")),
-    "where": ("y = Where(yes, p, q)", lambda p, q: p.where(torch.tensor(STORED["yes"]), q)),
-    "cast": ("a = Cast<to=11>(p) b = Dropout(a) y = Cast<to=1>(b)", lambda p, q: p),
-    "if": (branches("u = Identity(q)", "v = Identity(p)"), lambda p, q: q),
-}
-
-
-def with_tail(activation, tail):
-    second = activation.replace("p =", "q =").replace("(x)", "(n)")
-    return head(f"{activation} n = Mul(x, rest) {second} {TAILS[tail][0]}")
-
-
-def compare(model, loss, x, output, wrt=("x",), rtol=2e-4):
-    """`output(x)` gives the probabilities, and a dict of the inner tensors among `wrt`."""
-    tensors = {"x": torch.tensor(x).double().requires_grad_()}
-    p = output(tensors["x"])
-    p, inner = p if isinstance(p, tuple) else (p, {})
-    tensors |= inner
-    rng = np.random.default_rng(0)
-    if getattr(loss, "name", loss) == "bce":
-        feeds = {"targets": rng.choice(np.float32([0, 0.25, 1]), p.shape)}
-        t = torch.tensor(feeds["targets"])
-        expected = -(t * p.log() + (1 - t) * (-p).log1p()).mean()
-    else:
-        feeds = {"labels": rng.integers(0, p.shape[1], p[:, 0].shape)}
-        expected = F.nll_loss(p.log(), torch.tensor(feeds["labels"]))
-    found = run(onnx_ops.gradient(model, wrt=list(wrt), loss=loss), {"x": x, **feeds})
-    np.testing.assert_allclose(found["loss"], expected.item(), rtol=1e-5)
-    for name, g in zip(wrt, torch.autograd.grad(expected, [tensors[n] for n in wrt]), strict=True):
-        np.testing.assert_allclose(found[f"{name}_grad"], g, rtol=rtol, atol=1e-6, err_msg=name)
-    return found
-
-
-def confident(spread):
-    """Beyond 17, float32 has no `1 - p`. Each row's values are far apart, to settle every max."""
-    order = np.random.default_rng(1).permutation(24).reshape(2, 3, 4)
-    return np.float32((order / 23 * 2 - 1) * spread) + noise(0, 2, 3, 4) / 10
 
 
 @pytest.mark.parametrize("tail", TAILS)
@@ -301,85 +225,6 @@ def test_a_bad_kind_is_refused():
 def test_sigmoids_are_no_distribution():
     with pytest.raises(InputError, match="Use bce"):
         onnx_ops.gradient(with_tail(SIGMOID, "mean"), wrt="x", loss="cross-entropy")
-
-
-@pytest.mark.parametrize("loss", ["bce", "cross-entropy"])
-@pytest.mark.parametrize("logarithm", [False, True])
-def test_each_tensor_after_the_logits_has_its_true_gradient(loss, logarithm):
-    last = "Log" if logarithm else "Identity"
-    model = head(f"{SIGMOID if loss == 'bce' else SOFTMAX} m = ReduceMean(p, i0) y = {last}(m)")
-
-    def output(x):
-        p = x.sigmoid() if loss == "bce" else x.softmax(1)
-        m = p.mean(0, True)
-        y = m.log() if logarithm else m + 0
-        return y.exp() if logarithm else y, {"p": p, "m": m, "y": y}
-
-    x = confident(22)
-    found = compare(model, loss, x, output, wrt=("x", "p", "m", "y"))
-    np.testing.assert_allclose(found["p"], output(torch.tensor(x))[1]["p"], atol=1e-6)
-
-
-def test_the_inner_values_of_a_spelled_out_sigmoid():
-    def output(x):
-        e = x.exp()
-        s = 1 + e
-        return e / s, {"e": e, "s": s}
-
-    model = head("e = Exp(x) s = Add(one, e) y = Div(e, s)")
-    compare(model, "bce", confident(3), output, wrt=("x", "e", "s"))
-
-
-def test_a_loss_function_that_also_reads_the_output_itself():
-    def loss(model):
-        return Loss("cross-entropy")(model) + (model["y"] * model["y"]).sum()
-
-    x, labels = 30 * noise(0, 4, 3), np.array([0, 1, 2, 0])
-    model = onnx_ops.gradient(head("y = Softmax(x)", "N,3"), wrt=["x", "y"], loss=loss)
-    found = run(model, {"x": x, "labels": labels})
-    z = torch.tensor(x).double().requires_grad_()
-    y = z.softmax(1)
-    expected = F.nll_loss(y.log(), torch.tensor(labels)) + (y * y).sum()
-    for name, g in zip("xy", torch.autograd.grad(expected, [z, y]), strict=True):
-        np.testing.assert_allclose(found[f"{name}_grad"], g, rtol=1e-4, atol=1e-6)
-
-
-def ctc_by_recursion(p, labels):
-    """PyTorch's own gradient assumes normalised frames, so this is the plain forward algorithm."""
-    states = [0, *(x for label in labels for x in (label, 0))]
-    alpha = [p[0, s] if i < 2 else 0 for i, s in enumerate(states)]
-    for frame in p[1:]:
-        alpha = [
-            frame[s] * sum(alpha[max(0, i - 1 - (i > 1 and s != states[i - 2])) : i + 1])
-            for i, s in enumerate(states)
-        ]
-    return -sum(alpha[-2:]).log()
-
-
-@pytest.mark.parametrize(
-    ("body", "output", "wrt"),
-    [
-        ("y = Softmax(x)", lambda x: x.softmax(2), "xy"),
-        ("y = LogSoftmax(x)", lambda x: x.log_softmax(2), "xy"),
-        ("p = Softmax(x) y = Mul(p, rest)", lambda x: x.softmax(2) * 0.75, "x"),
-    ],
-)
-def test_ctc_of_the_output_as_it_is(body, output, wrt):
-    feeds = ctc_batch(0) | {"logits_lengths": np.array([6, 5, 1, 6])}
-    feeds["label_lengths"][2] = 2  # too long for one frame
-    found = run(onnx_ops.gradient(head(body, "batch,T,5"), wrt=[*wrt], loss="ctc"), feeds)
-    x = torch.tensor(feeds["x"]).double().requires_grad_()
-    y = output(x)
-    p = y.exp() if "Log" in body else y
-    losses = [
-        ctc_by_recursion(p[b, : feeds["logits_lengths"][b]], feeds["labels"][b, :length])
-        for b, length in enumerate(feeds["label_lengths"])
-        if b != 2
-    ]
-    expected = sum(losses) / 4
-    np.testing.assert_allclose(found["loss"], expected.item(), rtol=1e-5)
-    for name, g in zip(wrt, torch.autograd.grad(expected, [x, y]), strict=False):
-        np.testing.assert_allclose(found[f"{name}_grad"], g, rtol=1e-4, atol=1e-5)
 
 
 def test_the_decoder_reads_as_the_loss_does():
