@@ -4,6 +4,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from onnx.inliner import inline_local_functions
 
 import onnx_ops
 from onnx_ops import GraphError, graph
@@ -47,7 +48,7 @@ def record(y):
 
 
 def count(model, op_type):
-    return Counter(node.op_type for node in model.graph.node)[op_type]
+    return Counter(node.op_type for node in inline_local_functions(model).graph.node)[op_type]
 
 
 @pytest.mark.parametrize("op_type", FORWARD)

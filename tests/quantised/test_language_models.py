@@ -122,8 +122,9 @@ def test_a_bad_batch_is_refused(file_of, changes, message):
 def test_twenty_steps_give_the_losses_of_peft(file_of):
     config = peft.LoraConfig(r=4, lora_alpha=8, target_modules="all-linear")
     theirs = peft.get_peft_model(source("llama"), config)
-    adamw = Optimizer("adamw", weight_decay=0.01)
-    trainer = trainer_of(file_of("traced"), optimizer=adamw, lr=1e-3)
+    # One gradient is 2e-8. With the usual epsilon, float32's rounding decides its first update.
+    settings = {"weight_decay": 0.01, "eps": 1e-5}
+    trainer = trainer_of(file_of("traced"), optimizer=Optimizer("adamw", **settings), lr=1e-3)
     learnt = {
         re.search(r"layers.*_proj\.lora_.", name)[0]: x
         for name, x in theirs.named_parameters()
@@ -138,7 +139,7 @@ def test_twenty_steps_give_the_losses_of_peft(file_of):
     for name, value in trainer.weights().items():
         weight, factor = name.rsplit(".", 1)
         learnt[f"{layers[weight]}.{factor}"].data = torch.from_numpy(value)
-    optimizer = torch.optim.AdamW(learnt.values(), 1e-3, weight_decay=0.01)
+    optimizer = torch.optim.AdamW(learnt.values(), 1e-3, **settings)
     for step in range(20):
         batch = {"input_ids": tokens(step % 4)}
         optimizer.zero_grad()

@@ -79,7 +79,7 @@ def test_an_operator_that_nobody_knows(output, link):
     assert onnx_ops.parameters(model).keys() == WEIGHTS.keys()
     derived = onnx_ops.gradient(model, of="y")
     for node in derived.graph.node:
-        node.domain = ""
+        node.domain = node.domain.removeprefix("custom")
     x, cotangent = noise(2, 5, 4), noise(2, 5, 3)
     expected = head_gradients(np.cos(x), lambda y: (y * torch.tensor(cotangent)).sum())
     del expected["loss"]
