@@ -43,6 +43,9 @@ def _replacement(node: Node) -> Tensor | None:
             return op.Identity(node.input)
         case "ParametricSoftplus":
             return op.Softplus(node.input * attrs["beta"]) * attrs["alpha"]
+        case "Range" if any(x.facts.shape == (1,) for x in node.operands):
+            # The kernel takes vectors of one element. Inference refuses them once they are folded.
+            return op.Range(*(op.Squeeze(x) for x in node.operands))
         case "Scale":
             return node.input * attrs.get("scale", 1.0)
         case "ScaledTanh":

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 
 import onnx_ops.ops  # noqa: F401  (it registers what our operators' nodes need to be read)
-from onnx_ops.errors import InputError, suggest
+from onnx_ops.errors import GradientError, InputError, suggest
 from onnx_ops.graph.activity import useful_tensors
 from onnx_ops.graph.nodes import Tensor, ancestors
 from onnx_ops.graph.reading.imported import Imported
@@ -99,9 +99,19 @@ def select(
         raise InputError(f"{others[0]!r} is not stored in the model, so it cannot be trained")
     useful = useful_tensors(of)
     if idle := [name for name in patterns if name in tensors and tensors[name] not in useful]:
+        _refuse_scale_as_only_path([tensors[name] for name in idle], useful)
         listed = ", ".join(map(repr, idle))
         warnings.warn(f"no gradient reaches {listed}: it is always zero there", stacklevel=4)
     return {name: tensors[name] for name in names}
+
+
+def _refuse_scale_as_only_path(idle: Sequence[Tensor], useful: set[Tensor]) -> None:
+    """A dynamic scale counts as a constant beside its levels. Alone, that would be a wrong zero."""
+    nodes = [x.node for x in useful if x.node and x.node.op_type == "DynamicQuantizeLinear"]
+    if not useful_tensors(node.input for node in nodes).isdisjoint(idle):
+        raise GradientError(
+            "the only path is through the scale of a DynamicQuantizeLinear, which has no gradient"
+        )
 
 
 def _stored_name(name: str, stored: Named) -> str:
