@@ -27,12 +27,12 @@ demo: $(VENV)/.has-plot
 
 test: $(VENV)/.has-test
 	$(NATIVE)
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto -m "not slow" $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --dist worksteal -m "not slow" $(ARGS)
 
 # Also the slow tests.
 test-all: $(VENV)/.has-test
 	$(NATIVE)
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --dist worksteal $(ARGS)
 
 # Holds our declarations against onnxruntime's header, which ORT_INCLUDE may name a folder for. Then
 # tests a build with warnings as errors under AddressSanitizer and UBSan. Needs GCC on Linux.
@@ -43,8 +43,8 @@ test-native: $(VENV)/.has-test | $(ORT_INCLUDE)
 	$(CXX) -std=c++17 -fsyntax-only -w -I $(ORT_INCLUDE) tests/native/real_header.cpp
 	$(BIN)/python -m onnx_ops.native $(SANITIZE)
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 OMP_NUM_THREADS=1 \
-	$(BIN)/python -m pytest -q -n auto --capture=sys --no-skips $(ARGS) \
+	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:malloc_context_size=0 OMP_NUM_THREADS=1 \
+	$(BIN)/python -m pytest -q -n auto --dist worksteal --capture=sys --no-skips $(ARGS) \
 		tests/native/test_operators.py tests/native/test_fused.py tests/native/test_packed_product.py
 
 # The wheel of onnxruntime has no headers.
@@ -113,7 +113,7 @@ $(FLOORS)/.built: pyproject.toml
 	touch $@
 
 test-floors: $(FLOORS)/.built
-	OMP_NUM_THREADS=1 $(FLOORS)/bin/python -m pytest -q -n auto -m "not slow" --floors $(ARGS) \
+	OMP_NUM_THREADS=1 $(FLOORS)/bin/python -m pytest -q -n auto --dist worksteal -m "not slow" --floors $(ARGS) \
 		tests/providers/test_floors.py tests/released/test_files.py \
 		tests/training/test_trainer.py tests/cli/test_commands.py
 

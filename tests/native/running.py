@@ -33,6 +33,8 @@ def instruction_sets():
 def native_session(model, instructions="", threads=1):
     """A stock session of `model` in which the functions have no body, so only kernels can run."""
     options = options_for(instructions, threads)
+    if not any("__" in function.name for function in model.functions):
+        options.add_session_config_entry("onnx_ops.forms", "1")  # starts ten times as fast
     options.register_custom_ops_library(onnx_ops.native_library())
     hollow = onnx.ModelProto()
     hollow.CopyFrom(model)
