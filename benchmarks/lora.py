@@ -1,7 +1,7 @@
 """LoRA on SmolLM2-135M beside PEFT: `python -m benchmarks.lora [speed|memory|quality|large]`.
 
 The files come from onnxruntime-genai's builder, and are kept in build/deployed. Each peak is that
-of a new process, from its start to the end of saving. Memory needs Linux.
+of a new process, from its start to the end of saving. It needs Linux.
 """
 
 import argparse
@@ -17,12 +17,14 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks import limits
 from benchmarks.harness import THREADS
 from benchmarks.run import in_new_processes, resident_megabytes, usual_allocator
 
 SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FOLDER = Path(__file__).parents[1] / "build" / "deployed"
 BATCH, RANK, LR = 4, 8, 1e-3
+WEIGHTS = 134_515_008  # each is in one product for a token, and in one for its gradient
 
 Step = Callable[[np.ndarray], float]
 Side = tuple[Step, Callable[[Path], None]]
@@ -83,6 +85,9 @@ SHORT = {
     "float32 file": partial(ours, "fp32"),
     'int4 file, precision="int8"': partial(ours, "int4", precision="int8"),
 }
+# Without units for it, a step in bfloat16 takes minutes.
+if "_bf16" not in Path("/proc/cpuinfo").read_text():
+    del SHORT["PEFT, bfloat16"]
 LONG = {
     "int4 file": partial(ours, "int4"),
     "int4 file, recompute=True": partial(ours, "int4", recompute=True),
@@ -97,6 +102,8 @@ def random_tokens(length: int) -> np.ndarray:
 def median_seconds(length: int, rounds: int) -> dict[str, float]:
     """The sides take turns."""
     steps = {name: start()[0] for name, start in TABLES[length].items()}
+    limit = limits.products(4 * BATCH * length * WEIGHTS)
+    steps["its frozen products alone"] = lambda _: [limit.run() for _ in range(round(limit.calls))]
     times = {name: [] for name in steps}
     for _ in range(rounds + 1):
         for name, step in steps.items():
@@ -112,7 +119,7 @@ def speed() -> None:
         (seconds,) = in_new_processes(median_seconds, (length, rounds))
         for name, value in seconds.items():
             ratio = next(iter(seconds.values())) / value
-            print(f"{BATCH} x {length}, {name}: {value:.2f} s, {ratio:.2f} times the first")
+            print(f"{BATCH} x {length}, {name}: {value:.2f} s, {ratio:.2f} times the first", flush=True)
 
 
 def whole_run(start: Callable[[], Side], length: int) -> str:
