@@ -30,7 +30,7 @@ def layer(stored, attrs, x):
 
 @pytest.mark.parametrize("zeros", [None, "packed"])
 @pytest.mark.parametrize("bits", [2, 4, 8])
-@pytest.mark.parametrize(("block", "width", "rows"), [(16, 1, 1), (32, 150, 133), (256, 260, 7)])
+@pytest.mark.parametrize(("block", "width", "rows"), [(16, 1, 1), (32, 210, 333), (256, 330, 7)])
 def test_both_products_in_each_instruction_set(block, width, rows, bits, zeros):
     stored, attrs = n_bits(bits, block, width, zeros, rows)
     basis = np.eye(width, dtype=np.float32)

@@ -1,12 +1,12 @@
-// Products with the weight of a MatMulNBits, which is unpacked one cache-sized panel at a time.
+// Products with the weight of a MatMulNBits, which is unpacked one cache-sized strip at a time.
 #include "products.h"
 
 namespace onnx_ops::INSTRUCTIONS {
 namespace {
 
-constexpr Index kWidth = kPanelWidth<float>, kDepth = 256, kMostRows = 44 * kTileRows;
-// The panels of a strip share their part of x, which stays in the second-level cache.
-constexpr Index kStripWidth = 128;
+constexpr Index kWidth = kPanelWidth<float>, kDepth = 320, kMostRows = 44 * kTileRows;
+// The panels of a strip stay in the second-level cache while the rows of x pass over them.
+constexpr Index kStripWidth = 192;
 
 // A matrix whose rows are blocks of levels, each with a scale and perhaps a zero point.
 template <int Bits>
@@ -68,23 +68,25 @@ void multiply_packed(Call& call, int block_shift) {
   const Index band_rows = bands ? divide_up(rows, bands) : 0;
 
   call.parallel(bands * strips, band_rows * depth * kStripWidth / 16, [&](Index begin, Index end) {
-    const Buffer<float> panel(kDepth * kWidth), unturned(kWidth * kDepth);
+    const Buffer<float> panels(kDepth * kStripWidth), unturned(kWidth * kDepth);
     for (Index item = begin; item < end; ++item) {
       const Index row = item / strips * band_rows, height = std::min(band_rows, rows - row);
       const Index first = item % strips * kStripWidth,
                   last = std::min(columns, first + kStripWidth);
       for (Index k = 0; k < depth; k += kDepth) {
+        const Index part = std::min(kDepth, depth - k);
         for (Index column = first; column < last; column += kWidth) {
-          const Index part = std::min(kDepth, depth - k), n = std::min(kWidth, last - column);
+          const Index n = std::min(kWidth, last - column);
+          float* panel = panels + (column - first) * part;
           if (transposed) {
             weight.unpack(unturned, kDepth, column, n, k, part);
             pack_panel<float>(panel, {unturned, 1, kDepth}, part, n);
           } else {
             weight.unpack(panel, kWidth, k, part, column, n);
           }
-          multiply_panel<float>(result + row * columns + column, columns, x.from(row, k), panel,
-                                height, part, n, k ? Write::kAdd : Write::kOver);
         }
+        multiply_panels(result + row * columns + first, columns, x.from(row, k), panels, height,
+                        part, last - first, k ? Write::kAdd : Write::kOver);
       }
     }
   });

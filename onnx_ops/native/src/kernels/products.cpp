@@ -13,6 +13,7 @@ template <int Rows, int Vectors, class T>
 void multiply_tile(T* c, Index c_step, Matrix<T> a, const T* b, Index b_step, Index depth,
                    Index columns, Write write, const T* upcoming) {
   Vector<T> sums[Rows][Vectors] = {};
+#pragma GCC unroll 2
   for (Index k = 0; k < depth; ++k, b += b_step) {
     Vector<T> right[Vectors];
     __builtin_prefetch(upcoming + k * kLanes<T>, 0, 2);
@@ -40,23 +41,35 @@ template <class T>
 constexpr auto kTiles = tiles_by_shape<T>(std::make_index_sequence<kTileRows * kTileVectors>());
 
 template <class T>
+auto tile_for(Index rows, Index columns) {
+  return kTiles<T>[(rows - 1) * kTileVectors + (columns - 1) / kLanes<T>];
+}
+
+// Calls `work(tile, row, height)`. Heights are nearly equal, because a low tile waits for its
+// loads.
+template <class Work>
+INLINE void for_tiles(Index rows, const Work& work) {
+  const Index tiles = divide_up(rows, kTileRows);
+  for (Index tile = 0, row = 0; tile < tiles; ++tile) {
+    const Index height = divide_up(rows - row, tiles - tile);
+    work(tile, row, height);
+    row += height;
+  }
+}
+
+template <class T>
 void multiply_strip(T* c, Index c_step, Matrix<T> a, const T* b, Index b_step, Index rows,
                     Index depth, Index columns, Write write) {
   if (!depth && write == Write::kOver) {
     for (Index row = 0; row < rows; ++row) fill(c + row * c_step, columns);
   }
-  const Index tiles = divide_up(rows, kTileRows);
   for (Index k = 0; k < depth; k += kDepthBlock, write = Write::kAdd) {
     const Index block = std::min(kDepthBlock, depth - k);
-    for (Index tile = 0, row = 0; tile < tiles; ++tile) {
-      // Tiles of nearly equal height, because a low one waits for its loads.
-      const Index height = divide_up(rows - row, tiles - tile);
+    for_tiles(rows, [&](Index tile, Index row, Index height) {
       const T* upcoming = b + (k + block) * b_step + tile % kTileVectors * block * kLanes<T>;
-      kTiles<T>[(height - 1) * kTileVectors + (columns - 1) / kLanes<T>](
-          c + row* c_step, c_step, a.from(row, k), b + k* b_step, b_step, block, columns, write,
-          upcoming);
-      row += height;
-    }
+      tile_for<T>(height, columns)(c + row * c_step, c_step, a.from(row, k), b + k * b_step, b_step,
+                                   block, columns, write, upcoming);
+    });
   }
 }
 
@@ -92,6 +105,19 @@ template <class T>
 void multiply_panel(T* c, Index c_step, Matrix<T> a, const T* panel, Index rows, Index depth,
                     Index columns, Write write) {
   multiply_strip(c, c_step, a, panel, kPanelWidth<T>, rows, depth, columns, write);
+}
+
+void multiply_panels(float* c, Index c_step, Matrix<float> a, const float* panels, Index rows,
+                     Index depth, Index columns, Write write) {
+  constexpr Index width = kPanelWidth<float>;
+  for_tiles(rows, [&](Index, Index row, Index height) {
+    for (Index column = 0; column < columns; column += width) {
+      const Index n = std::min(width, columns - column);
+      const float* panel = panels + column * depth;
+      tile_for<float>(height, n)(c + row * c_step + column, c_step, a.from(row, 0), panel, width,
+                                 depth, n, write, panel);
+    }
+  });
 }
 
 template <class T>

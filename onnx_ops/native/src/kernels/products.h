@@ -34,6 +34,11 @@ template <class T>
 void multiply_panel(T* c, Index c_step, Matrix<T> a, const T* panel, Index rows, Index depth,
                     Index columns, Write write);
 
+// The same for panels that lie end to end, each `depth` deep. They should fit the second-level
+// cache, and a tile's rows of `a` the first. This order suits many rows.
+void multiply_panels(float* c, Index c_step, Matrix<float> a, const float* panels, Index rows,
+                     Index depth, Index columns, Write write);
+
 // `c[rows, columns]` from `a[rows, depth]` times `b[depth, columns]`, on the session's threads.
 template <class T>
 void multiply(const Call& call, T* c, Index c_step, Matrix<T> a, Matrix<T> b, Index rows,
