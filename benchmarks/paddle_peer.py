@@ -14,6 +14,8 @@ from pathlib import Path
 import numpy as np
 
 ENVIRONMENT = Path(__file__).parents[1] / "build/paddle"
+# By default its idle threads spin for 200 ms, on the cores of the side that is timed next.
+SETTINGS = {"KMP_BLOCKTIME": "5", "GLOG_minloglevel": "2"}
 # For each operator: Paddle's slots for our inputs, its outputs with the main one first, attributes.
 OPERATORS = {
     "log_softmax": ({"X": "x"}, ["Out"], {"axis": -1}),
@@ -48,7 +50,7 @@ def paddle_run(name, threads, inputs, cotangent):
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             bufsize=0,
-            env=os.environ | {"OMP_NUM_THREADS": str(threads), "GLOG_minloglevel": "2"},
+            env=os.environ | SETTINGS | {"OMP_NUM_THREADS": str(threads)},
         )
         if not worker.stdout.read(1):
             raise RuntimeError(f"Paddle failed to run {name}")

@@ -4,9 +4,8 @@
 namespace onnx_ops::INSTRUCTIONS {
 namespace {
 
-constexpr Index kWidth = kPanelWidth<float>, kDepth = 320, kMostRows = 44 * kTileRows;
-// The panels of a strip stay in the second-level cache while the rows of x pass over them.
-constexpr Index kStripWidth = 192;
+constexpr Index kWidth = kPanelWidth<float>, kDepth = kStripDepth<float>;
+constexpr Index kStripWidth = 192, kMostRows = 44 * kTileRows;
 
 // A matrix whose rows are blocks of levels, each with a scale and perhaps a zero point.
 template <int Bits>
@@ -68,7 +67,7 @@ void multiply_packed(Call& call, int block_shift) {
   const Index band_rows = bands ? divide_up(rows, bands) : 0;
 
   call.parallel(bands * strips, band_rows * depth * kStripWidth / 16, [&](Index begin, Index end) {
-    const Buffer<float> panels(kDepth * kStripWidth), unturned(kWidth * kDepth);
+    const Buffer<float> strip(kDepth * kStripWidth), unturned(kWidth * kDepth);
     for (Index item = begin; item < end; ++item) {
       const Index row = item / strips * band_rows, height = std::min(band_rows, rows - row);
       const Index first = item % strips * kStripWidth,
@@ -77,7 +76,7 @@ void multiply_packed(Call& call, int block_shift) {
         const Index part = std::min(kDepth, depth - k);
         for (Index column = first; column < last; column += kWidth) {
           const Index n = std::min(kWidth, last - column);
-          float* panel = panels + (column - first) * part;
+          float* panel = strip + (column - first) * part;
           if (transposed) {
             weight.unpack(unturned, kDepth, column, n, k, part);
             pack_panel<float>(panel, {unturned, 1, kDepth}, part, n);
@@ -85,8 +84,8 @@ void multiply_packed(Call& call, int block_shift) {
             weight.unpack(panel, kWidth, k, part, column, n);
           }
         }
-        multiply_panels(result + row * columns + first, columns, x.from(row, k), panels, height,
-                        part, last - first, k ? Write::kAdd : Write::kOver);
+        multiply_strip<float>(result + row * columns + first, columns, x.from(row, k), strip,
+                              height, part, last - first, k ? Write::kAdd : Write::kOver);
       }
     }
   });

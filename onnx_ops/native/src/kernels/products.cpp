@@ -58,8 +58,8 @@ INLINE void for_tiles(Index rows, const Work& work) {
 }
 
 template <class T>
-void multiply_strip(T* c, Index c_step, Matrix<T> a, const T* b, Index b_step, Index rows,
-                    Index depth, Index columns, Write write) {
+void multiply_blocks(T* c, Index c_step, Matrix<T> a, const T* b, Index b_step, Index rows,
+                     Index depth, Index columns, Write write) {
   if (!depth && write == Write::kOver) {
     for (Index row = 0; row < rows; ++row) fill(c + row * c_step, columns);
   }
@@ -70,6 +70,19 @@ void multiply_strip(T* c, Index c_step, Matrix<T> a, const T* b, Index b_step, I
       tile_for<T>(height, columns)(c + row * c_step, c_step, a.from(row, k), b + k * b_step, b_step,
                                    block, columns, write, upcoming);
     });
+  }
+}
+
+template <class T>
+void pack_strip(T* strip, Matrix<T> b, Index depth, Index columns) {
+  constexpr Index width = kPanelWidth<T>;
+  // Whole rows, a few at a time, since a walk down a column meets a new page at every step.
+  const Index height = b.column_step == 1 ? 4 : depth;
+  for (Index k = 0; k < depth; k += height) {
+    for (Index j = 0; j < columns; j += width) {
+      pack_panel(strip + j * depth + k * width, b.from(k, j), std::min(height, depth - k),
+                 std::min(width, columns - j));
+    }
   }
 }
 
@@ -104,18 +117,30 @@ void pack_panel(T* panel, Matrix<T> b, Index depth, Index columns) {
 template <class T>
 void multiply_panel(T* c, Index c_step, Matrix<T> a, const T* panel, Index rows, Index depth,
                     Index columns, Write write) {
-  multiply_strip(c, c_step, a, panel, kPanelWidth<T>, rows, depth, columns, write);
+  multiply_blocks(c, c_step, a, panel, kPanelWidth<T>, rows, depth, columns, write);
 }
 
-void multiply_panels(float* c, Index c_step, Matrix<float> a, const float* panels, Index rows,
-                     Index depth, Index columns, Write write) {
-  constexpr Index width = kPanelWidth<float>;
+template <class T>
+void multiply_strip(T* c, Index c_step, Matrix<T> a, const T* strip, Index rows, Index depth,
+                    Index columns, Write write) {
+  constexpr Index width = kPanelWidth<T>;
+  // A copy of the tile's part of `a`. Steps that are powers of two would evict each other.
+  alignas(64) T left[kTileRows * kStripDepth<T> + kLanes<T>];
+  const bool by_rows = a.column_step == 1;
+  const Matrix<T> copied =
+      by_rows ? Matrix<T>{left, kStripDepth<T>} : Matrix<T>{left, 1, kTileRows};
   for_tiles(rows, [&](Index, Index row, Index height) {
+    const Matrix<T> lines = by_rows ? a.from(row, 0) : a.from(row, 0).transposed();
+    for (Index i = 0; i < (by_rows ? height : depth); ++i) {
+      for_vectors<T>(by_rows ? depth : height, [&](Index j, Index n) INLINED {
+        store(left + i * (by_rows ? kStripDepth<T> : kTileRows) + j, load(lines.at(i, j), n));
+      });
+    }
     for (Index column = 0; column < columns; column += width) {
       const Index n = std::min(width, columns - column);
-      const float* panel = panels + column * depth;
-      tile_for<float>(height, n)(c + row * c_step + column, c_step, a.from(row, 0), panel, width,
-                                 depth, n, write, panel);
+      const T* panel = strip + column * depth;
+      tile_for<T>(height, n)(c + row * c_step + column, c_step, copied, panel, width, depth, n,
+                             write, panel);
     }
   });
 }
@@ -123,27 +148,32 @@ void multiply_panels(float* c, Index c_step, Matrix<float> a, const float* panel
 template <class T>
 void multiply(const Call& call, T* c, Index c_step, Matrix<T> a, Matrix<T> b, Index rows,
               Index depth, Index columns, Write write) {
-  constexpr Index width = kPanelWidth<T>, most_rows = 40 * kTileRows;
-  const Index panels = divide_up(columns, width), bands = divide_up(rows, most_rows);
+  constexpr Index width = kPanelWidth<T>, most_rows = 44 * kTileRows, deepest = kStripDepth<T>;
+  // Narrow enough that a small product has work for two threads.
+  const Index strip_width = columns > 128 ? 128 : 64;
+  const Index strips = divide_up(columns, strip_width), bands = divide_up(rows, most_rows);
   const Index band_rows = bands ? divide_up(rows, bands) : 0;
-  call.parallel(bands * panels, band_rows * (depth + 1) * width / 16, [&](Index begin, Index end) {
-    const Buffer<T> panel(kDepthBlock * width);
+  const Index cost = band_rows * (depth + 1) * strip_width / 16;
+  call.parallel(bands * strips, cost, [&](Index begin, Index end) {
+    const Buffer<T> strip(std::min(deepest, depth) * strip_width);
     for (Index item = begin; item < end; ++item) {
-      const Index row = item / panels * band_rows, column = item % panels * width;
-      const Index height = std::min(band_rows, rows - row), n = std::min(width, columns - column);
-      T* corner = c + row * c_step + column;
-      if (!depth) {
-        multiply_strip<T>(corner, c_step, a, panel, width, height, 0, n, write);
-      } else if (height <= kTileRows && b.column_step == 1 && n == width) {  // it is read only once
-        multiply_strip(corner, c_step, a.from(row, 0), b.at(0, column), b.row_step, height, depth,
-                       n, write);
-      } else {
-        for (Index k = 0; k < depth; k += kDepthBlock) {
-          const Index block = std::min(kDepthBlock, depth - k);
-          pack_panel<T>(panel, b.from(k, column), block, n);
-          multiply_panel<T>(corner, c_step, a.from(row, k), panel, height, block, n,
-                            k ? Write::kAdd : write);
+      const Index row = item / strips * band_rows, first = item % strips * strip_width;
+      const Index height = std::min(band_rows, rows - row);
+      const Index n = std::min(strip_width, columns - first);
+      T* corner = c + row * c_step + first;
+      if (!depth || (height <= kTileRows && b.column_step == 1 && n % width == 0)) {
+        // Nothing is read twice, so nothing is packed.
+        for (Index j = 0; j < n; j += width) {
+          multiply_blocks(corner + j, c_step, a.from(row, 0), b.at(0, first + j), b.row_step,
+                          height, depth, std::min(width, n - j), write);
         }
+        continue;
+      }
+      for (Index k = 0; k < depth; k += deepest) {
+        const Index part = std::min(deepest, depth - k);
+        pack_strip<T>(strip, b.from(k, first), part, n);
+        multiply_strip<T>(corner, c_step, a.from(row, k), strip, height, part, n,
+                          k ? Write::kAdd : write);
       }
     }
   });
@@ -152,6 +182,7 @@ void multiply(const Call& call, T* c, Index c_step, Matrix<T> a, Matrix<T> b, In
 #define INSTANTIATE(T)                                                                      \
   template void pack_panel(T*, Matrix<T>, Index, Index);                                    \
   template void multiply_panel(T*, Index, Matrix<T>, const T*, Index, Index, Index, Write); \
+  template void multiply_strip(T*, Index, Matrix<T>, const T*, Index, Index, Index, Write); \
   template void multiply(const Call&, T*, Index, Matrix<T>, Matrix<T>, Index, Index, Index, Write)
 
 INSTANTIATE(float);

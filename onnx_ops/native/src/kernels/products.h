@@ -34,10 +34,15 @@ template <class T>
 void multiply_panel(T* c, Index c_step, Matrix<T> a, const T* panel, Index rows, Index depth,
                     Index columns, Write write);
 
-// The same for panels that lie end to end, each `depth` deep. They should fit the second-level
-// cache, and a tile's rows of `a` the first. This order suits many rows.
-void multiply_panels(float* c, Index c_step, Matrix<float> a, const float* panels, Index rows,
-                     Index depth, Index columns, Write write);
+// A strip is panels that lie end to end. It stays in the second-level cache while each tile of
+// rows passes over all of it, which suits many rows and columns.
+template <class T>
+constexpr Index kStripDepth = 1280 / sizeof(T);
+
+// As `multiply_panel`, for a strip that is `depth` deep, and at most `kStripDepth`.
+template <class T>
+void multiply_strip(T* c, Index c_step, Matrix<T> a, const T* strip, Index rows, Index depth,
+                    Index columns, Write write);
 
 // `c[rows, columns]` from `a[rows, depth]` times `b[depth, columns]`, on the session's threads.
 template <class T>
