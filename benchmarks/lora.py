@@ -119,7 +119,10 @@ def speed() -> None:
         (seconds,) = in_new_processes(median_seconds, (length, rounds))
         for name, value in seconds.items():
             ratio = next(iter(seconds.values())) / value
-            print(f"{BATCH} x {length}, {name}: {value:.2f} s, {ratio:.2f} times the first", flush=True)
+            print(
+                f"{BATCH} x {length}, {name}: {value:.2f} s, {ratio:.2f} times the first",
+                flush=True,
+            )
 
 
 def whole_run(start: Callable[[], Side], length: int) -> str:

@@ -1,6 +1,7 @@
 """onnxruntime sessions, on the provider that was asked for."""
 
 import ctypes
+import gc
 import os
 import platform
 import re
@@ -132,7 +133,10 @@ def open_session(
         save(loaded, source, external_data=True)
     kind = _session_class(provider, has_python_ops(loaded, replaced))
     is_large = weight_bytes(loaded) > _MAX_BYTES_IN_MEMORY
+    is_our_copy = loaded is not model
     del loaded, replaced
+    if is_large and is_our_copy:
+        gc.collect()  # a graph has cycles, which would keep its weights beside onnxruntime's
     try:
         return _start(kind, source, provider, settings, options)
     except GraphError as error:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from onnx_ops.graph.builder import op
+from onnx_ops.graph.helpers import full, zeros_like
 from onnx_ops.graph.nodes import Node, Tensor, made_since
 from onnx_ops.graph.schemas import VIEWS
 from onnx_ops.graph.scopes import MAIN, Scope, current_scope
@@ -77,8 +78,22 @@ def _is_large(x: Tensor) -> bool:
 
 def after(first: Tensor, x: Tensor) -> Tensor:
     """`x` without a copy, through a Reshape whose target of zeros is computed from `first`."""
-    count = op.Size(first)
-    count.facts = replace(count.facts, known=None)  # or the target would be written as a literal
+    count = _count_at_run_time(first)
     gated = op.Reshape(x, count * ([0] * x.rank)) if x.rank else x + (count * 0).astype(x.dtype)
     gated.facts = replace(x.facts, known=None)
     return gated
+
+
+def zeros_after(first: Tensor, like: Tensor) -> Tensor:
+    """Zeros that wait for `first`. onnxruntime would hold those of a fixed shape for good."""
+    if not _is_large(like):
+        return zeros_like(like)
+    zeros = full(op.Shape(like) + _count_at_run_time(first) * 0, 0, like.dtype)
+    zeros.facts = replace(like.facts, known=None)
+    return zeros
+
+
+def _count_at_run_time(x: Tensor) -> Tensor:
+    count = op.Size(x)
+    count.facts = replace(count.facts, known=None)  # or it would be written as a literal
+    return count

@@ -1,10 +1,11 @@
 """Forms that only large layers get, and that the small rows of tests/rules never reach."""
 
 import numpy as np
+import onnx
 import pytest
 
 import onnx_ops
-from onnx_ops import graph
+from onnx_ops import graph, runtime
 from onnx_ops.graph import op
 
 torch = pytest.importorskip("torch")
@@ -46,3 +47,18 @@ def test_gradients_match_autograd(ours, theirs, shapes):
     found = onnx_ops.session(model).run(None, feeds | {"y_grad": cotangent})[1:]
     for g, wanted in zip(found, expected, strict=True):
         np.testing.assert_allclose(g, wanted, rtol=0, atol=1e-5 * wanted.abs().max().item())
+
+
+def test_a_session_holds_no_zeros_for_an_embeddings_gradient(tmp_path):
+    table = graph.weight("table", np.ones((600, 40), np.float32))
+    ids = graph.input("ids", np.int64, ["batch"])
+    model = onnx_ops.gradient(graph.build([ids], {"y": op.Gather(table, ids)}))
+    options = runtime.session_options(threads=1)
+    options.optimized_model_filepath = str(tmp_path / "optimised.onnx")
+    session = onnx_ops.session(model, options=options)
+    stored = onnx.load(options.optimized_model_filepath).graph.initializer
+    assert [x.name for x in stored if np.prod(x.dims) > 1000] == ["table"]
+    feeds = {"ids": np.array([3, -1, 3]), "y_grad": np.ones((3, 40), np.float32)}
+    expected = np.zeros((600, 40), np.float32)
+    expected[3], expected[-1] = 2, 1
+    np.testing.assert_array_equal(session.run(["table_grad"], feeds)[0], expected)

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from onnx_ops.autodiff.fusion import fusing
+from onnx_ops.autodiff.scheduling import zeros_after
 from onnx_ops.graph import Node, Size, Tensor, arange, op, reshape_like, vector, zeros_like
 from onnx_ops.graph.helpers import count_of
 from onnx_ops.graph.nodes import Operand, standard_outputs
@@ -53,7 +55,7 @@ def around(x: Tensor, axis: int) -> tuple[Size, Size, Size]:
 
 def ungather(g: Tensor, x: Tensor, indices: Tensor, axis: int) -> Tensor:
     """The gradient of `Gather(x, indices, axis)`."""
-    return add_along(zeros_like(x), axis, indices, g)
+    return add_along(zeros_after(g, x) if fusing.get() else zeros_like(x), axis, indices, g)
 
 
 def pad_axes(x: Tensor, margins: Mapping[int, tuple[Size, Size]]) -> Tensor:

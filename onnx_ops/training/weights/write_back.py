@@ -2,7 +2,7 @@
 
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property, partial
 
 import numpy as np
@@ -25,6 +25,7 @@ Holder = onnx.TensorProto | onnx.AttributeProto
 NewValues = Mapping[Tensor, Callable[[], Array]]
 # Changes the model in place, after its weights have changed.
 Edit = Callable[[onnx.ModelProto], object]
+_PARTS_OF_A_COPY = 64
 
 
 class SourceModel:
@@ -127,7 +128,9 @@ def _holders(graph: onnx.GraphProto) -> Iterator[tuple[str, Holder]]:
                 yield from _holders(attr.g)
 
 
-def _chunks(value: Callable[[], Array], dtype: ir.DataType, name: str) -> list[bytes | memoryview]:
+def _chunks(
+    value: Callable[[], Array], dtype: ir.DataType, name: str
+) -> Iterable[bytes | memoryview]:
     with np.errstate(over="ignore"):
         array = (exact := value()).astype(dtype.numpy(), copy=False)
     if array.itemsize < exact.itemsize and (np.isinf(array) & ~np.isinf(exact)).any():
@@ -137,7 +140,9 @@ def _chunks(value: Callable[[], Array], dtype: ir.DataType, name: str) -> list[b
         )
     if dtype.bitwidth < 8 or sys.byteorder != "little":
         return [ir.Tensor(array).tobytes()]
-    return [np.ascontiguousarray(array).reshape(-1).view("u1").data]
+    # A tied weight's transposed copy is never made whole.
+    parts = [array] if array.flags.c_contiguous else np.array_split(array, _PARTS_OF_A_COPY)
+    return (np.ascontiguousarray(part).reshape(-1).view("u1").data for part in parts)
 
 
 def _write_numbers(holder: onnx.AttributeProto, value: Array) -> None:
