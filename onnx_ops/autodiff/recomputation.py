@@ -179,6 +179,8 @@ def between_checkpoints(nodes: Sequence[Node], activations: Collection[Tensor]) 
         changes[end] -= _typical_size(tensor)
     alive_after = list(accumulate(changes))
     bounds = np.linspace(0, len(nodes), math.isqrt(len(nodes)) // 2 + 2).astype(int).tolist()
+    # Little is alive at the loss, but a cut there would compute a wide head twice, and hold both.
+    bounds[-1] = max(range(*bounds[-2:]), key=lambda i: _width(nodes[i].output), default=0)
     cuts = [
         min(range(*pair), key=alive_after.__getitem__)
         for pair in pairwise(bounds)
@@ -192,6 +194,11 @@ def between_checkpoints(nodes: Sequence[Node], activations: Collection[Tensor]) 
         if segment[index] == segment[last_read.get(x, index)] < len(cuts)
         and _can_repeat(nodes[index])
     }
+
+
+def _width(tensor: Tensor) -> int:
+    *_, last = tensor.facts.shape or (0,)
+    return last if isinstance(last, int) else 0
 
 
 def _typical_size(tensor: Tensor) -> int:

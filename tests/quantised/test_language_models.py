@@ -196,6 +196,13 @@ def test_ways_to_save_memory_change_no_update(file_of, form, monkeypatch):
         np.testing.assert_allclose(learnt(path, native=native), expected, atol=1e-6)
 
 
+def test_recomputing_leaves_out_the_head(file_of):
+    step = onnx_ops.train_step(file_of("int4"), loss="causal-lm", lora=LoRA(4), recompute=True)
+    repeated = [node.name for node in step.graph.node if "/again" in node.name]
+    assert any("layers.0" in name for name in repeated)
+    assert not any("lm_head/MatMul" in name and "/grad/" not in name for name in repeated)
+
+
 @pytest.mark.parametrize("form", ["int4", "fp32"])
 def test_int8_products_are_close_and_leave_evaluation_exact(file_of, form, monkeypatch):
     monkeypatch.setattr("onnx_ops.training.int8_products._LEAST_ELEMENTS", 100)
