@@ -4,8 +4,7 @@
 namespace onnx_ops::INSTRUCTIONS {
 namespace {
 
-constexpr Index kWidth = kPanelWidth<float>, kDepth = kStripDepth<float>;
-constexpr Index kStripWidth = 192, kMostRows = 44 * kTileRows;
+constexpr Index kWidth = kPanelWidth<float>, kDepth = kStripDepth<float>, kStripWidth = 192;
 
 // A matrix whose rows are blocks of levels, each with a scale and perhaps a zero point.
 template <int Bits>
@@ -63,7 +62,7 @@ void multiply_packed(Call& call, int block_shift) {
   shape.back() = columns;
   const Matrix<float> x{call.values<float>("x"), depth};
   float* result = call.output<float>(0, shape);
-  const Index strips = divide_up(columns, kStripWidth), bands = divide_up(rows, kMostRows);
+  const Index strips = divide_up(columns, kStripWidth), bands = divide_up(rows, kMostBandRows);
   const Index band_rows = bands ? divide_up(rows, bands) : 0;
 
   call.parallel(bands * strips, band_rows * depth * kStripWidth / 16, [&](Index begin, Index end) {

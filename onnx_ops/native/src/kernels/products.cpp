@@ -148,10 +148,10 @@ void multiply_strip(T* c, Index c_step, Matrix<T> a, const T* strip, Index rows,
 template <class T>
 void multiply(const Call& call, T* c, Index c_step, Matrix<T> a, Matrix<T> b, Index rows,
               Index depth, Index columns, Write write) {
-  constexpr Index width = kPanelWidth<T>, most_rows = 44 * kTileRows, deepest = kStripDepth<T>;
+  constexpr Index width = kPanelWidth<T>, deepest = kStripDepth<T>;
   // Narrow enough that a small product has work for two threads.
   const Index strip_width = columns > 128 ? 128 : 64;
-  const Index strips = divide_up(columns, strip_width), bands = divide_up(rows, most_rows);
+  const Index strips = divide_up(columns, strip_width), bands = divide_up(rows, kMostBandRows);
   const Index band_rows = bands ? divide_up(rows, bands) : 0;
   const Index cost = band_rows * (depth + 1) * strip_width / 16;
   call.parallel(bands * strips, cost, [&](Index begin, Index end) {

@@ -38,6 +38,8 @@ void multiply_panel(T* c, Index c_step, Matrix<T> a, const T* panel, Index rows,
 // rows passes over all of it, which suits many rows and columns.
 template <class T>
 constexpr Index kStripDepth = 1280 / sizeof(T);
+// More rows than this are cut into bands, each of which packs the strip for itself.
+constexpr Index kMostBandRows = 44 * kTileRows;
 
 // As `multiply_panel`, for a strip that is `depth` deep, and at most `kStripDepth`.
 template <class T>
