@@ -173,7 +173,8 @@ def empty_axes(row):
 @pytest.mark.slow
 @each_row
 def test_results_do_not_depend_on_the_number_of_threads(row):
-    sizes = dict(zip(AXES, [40, 60, 40, 9, 300, 200, 150, 130, 3, 2], strict=True))
+    # Twice D is deeper than one strip of a matrix product.
+    sizes = dict(zip(AXES, [40, 60, 40, 9, 300, 200, 170, 130, 3, 2], strict=True))
     inputs = sample(row, 0, sizes=sizes)
     model = lone_node(row[0], inputs, row[1])
     alone, *shared = (run_session(native_session(model, threads=n), inputs) for n in (1, 2, 3))
