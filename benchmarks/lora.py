@@ -85,14 +85,17 @@ SHORT = {
     "float32 file": partial(ours, "fp32"),
     'int4 file, precision="int8"': partial(ours, "int4", precision="int8"),
 }
-# Without units for it, a step in bfloat16 takes minutes.
-if "_bf16" not in Path("/proc/cpuinfo").read_text():
-    del SHORT["PEFT, bfloat16"]
 LONG = {
     "int4 file": partial(ours, "int4"),
     "int4 file, recompute=True": partial(ours, "int4", recompute=True),
 }
 TABLES = {128: SHORT, 512: LONG}
+
+
+def sides_of(length: int) -> dict[str, Callable[[], Side]]:
+    """Without units for it, a step in bfloat16 takes minutes."""
+    has_units = "_bf16" in Path("/proc/cpuinfo").read_text()
+    return {name: x for name, x in TABLES[length].items() if has_units or "bfloat16" not in name}
 
 
 def random_tokens(length: int) -> np.ndarray:
@@ -101,7 +104,7 @@ def random_tokens(length: int) -> np.ndarray:
 
 def median_seconds(length: int, rounds: int) -> dict[str, float]:
     """The sides take turns."""
-    steps = {name: start()[0] for name, start in TABLES[length].items()}
+    steps = {name: start()[0] for name, start in sides_of(length).items()}
     limit = limits.products(4 * BATCH * length * WEIGHTS)
     steps["its frozen products alone"] = lambda _: [limit.run() for _ in range(round(limit.calls))]
     times = {name: [] for name in steps}
@@ -137,8 +140,8 @@ def whole_run(start: Callable[[], Side], length: int) -> str:
 
 
 def memory() -> None:
-    for length, sides in TABLES.items():
-        for name, start in sides.items():
+    for length in TABLES:
+        for name, start in sides_of(length).items():
             with usual_allocator():
                 (figures,) = in_new_processes(whole_run, (start, length))
             print(f"{BATCH} x {length}, {name}: {figures}", flush=True)
